@@ -1,0 +1,335 @@
+/* firmstep: AdamW and SGD inside a fixed memory budget.
+ *
+ * The library allocates nothing and keeps no global state. A call that returns anything but
+ * FSTEP_OK has changed nothing, and explains itself in `error`, which may be NULL. Calls on one
+ * optimizer must not overlap. Functions that return no status trust their arguments. */
+#ifndef FIRMSTEP_H
+#define FIRMSTEP_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* cdef: begin */
+
+#define FSTEP_MAX_RANK 8
+#define FSTEP_MAX_NAME 1024 /* bytes of UTF-8, without the terminator */
+#define FSTEP_MAX_TENSORS 1000000
+#define FSTEP_MAX_MOMENTS 3
+#define FSTEP_BLOCK 32 /* weights that share a scale in int8 state */
+
+/* ---- Errors -------------------------------------------------------------------------------- */
+
+/* The values equal ExecuTorch's. */
+typedef enum fstep_status {
+    FSTEP_OK = 0,
+    FSTEP_INVALID_STATE = 0x02,
+    FSTEP_INVALID_ARGUMENT = 0x12,
+    FSTEP_NOT_FOUND = 0x20,
+    FSTEP_MEMORY_ALLOCATION_FAILED = 0x21,
+    FSTEP_ACCESS_FAILED = 0x22,
+    FSTEP_INVALID_EXTERNAL_DATA = 0x24
+} fstep_status;
+
+/* The high byte of a reason is its status. */
+typedef enum fstep_reason {
+    FSTEP_STEP_PENDING = 0x0200,
+    FSTEP_NO_STEP_PENDING,
+
+    FSTEP_NULL_ARGUMENT = 0x1200,
+    FSTEP_BAD_BACKEND,
+    FSTEP_BAD_NAME,
+    FSTEP_DUPLICATE_NAME,
+    FSTEP_UNKNOWN_NAME,
+    FSTEP_TOO_MANY_TENSORS,
+    FSTEP_BAD_DTYPE,
+    FSTEP_BAD_RANK,
+    FSTEP_BAD_POINTER,
+    FSTEP_SIZE_OVERFLOW,
+    FSTEP_NOT_DENSE,
+    FSTEP_SHAPE_MISMATCH,
+    FSTEP_LAYOUT_MISMATCH,
+    FSTEP_OVERLAPS_PARAMETER,
+    FSTEP_OVERLAPS_ARENA,
+    FSTEP_NONFINITE_GRADIENT,
+    FSTEP_GRADIENT_TOO_LARGE,
+    FSTEP_BAD_RATE,
+    FSTEP_BAD_DECAY_FACTOR,
+    FSTEP_BAD_FRACTION,
+    FSTEP_BAD_EPSILON,
+    FSTEP_BAD_NORM,
+    FSTEP_BAD_CHOICE,
+    FSTEP_BAD_NESTEROV,
+    FSTEP_BAD_SCHEDULE,
+    FSTEP_FIXED_SETTING,
+
+    FSTEP_ARENA_TOO_SMALL = 0x2100
+} fstep_reason;
+
+typedef struct fstep_error {
+    fstep_reason reason;
+    const char *subject; /* the name of the tensor or setting at fault, or NULL */
+    size_t required;     /* FSTEP_ARENA_TOO_SMALL: the arena size that would do... */
+    size_t available;    /* ...and the size it has */
+} fstep_error;
+
+const char *fstep_status_text(fstep_status status);
+/* A phrase that follows the subject, such as "must be float32". */
+const char *fstep_reason_text(fstep_reason reason);
+
+/* ---- Tensors ------------------------------------------------------------------------------- */
+
+/* Parameters and gradients must be float32. The rest describe frozen tensors in checkpoints. */
+typedef enum fstep_dtype {
+    FSTEP_FLOAT32,
+    FSTEP_FLOAT64,
+    FSTEP_FLOAT16,
+    FSTEP_BFLOAT16,
+    FSTEP_INT8,
+    FSTEP_INT16,
+    FSTEP_INT32,
+    FSTEP_INT64,
+    FSTEP_UINT8,
+    FSTEP_UINT16,
+    FSTEP_UINT32,
+    FSTEP_UINT64,
+    FSTEP_BOOL,
+    FSTEP_OTHER_DTYPE
+} fstep_dtype;
+
+/* A parameter must be dense, in any axis order; the optimizer copies all of this description and
+ * borrows only `data`. A gradient may have any strides, and is never written. */
+typedef struct fstep_tensor {
+    const char *name;
+    void *data; /* may be NULL if the tensor is empty */
+    fstep_dtype dtype;
+    size_t rank;
+    const size_t *sizes;
+    const ptrdiff_t *strides; /* in bytes; NULL for row-major */
+} fstep_tensor;
+
+/* ---- Settings ------------------------------------------------------------------------------ */
+
+/* Only the algorithms and state formats that a program asks for are linked into it. */
+typedef struct fstep_algorithm fstep_algorithm;
+const fstep_algorithm *fstep_adamw(void);
+const fstep_algorithm *fstep_sgd(void);
+
+typedef struct fstep_codec fstep_codec;
+const fstep_codec *fstep_float32_state(void);
+const fstep_codec *fstep_bfloat16_state(void);
+const fstep_codec *fstep_int8_state(void);
+
+/* Every backend gives the same bits. */
+typedef enum fstep_backend {
+    FSTEP_FASTEST,
+    FSTEP_SCALAR,
+    FSTEP_NEON,
+    FSTEP_AVX2,
+    FSTEP_AVX512
+} fstep_backend;
+
+bool fstep_backend_usable(fstep_backend backend);
+
+/* Zero is the default of every field but the algorithm. */
+typedef struct fstep_config {
+    const fstep_algorithm *algorithm;
+    const fstep_codec *state; /* NULL: float32 */
+    double max_grad_norm;     /* 0: no clipping */
+    fstep_backend backend;
+    bool defer_state; /* reserve a tensor's moments when it first has a gradient */
+} fstep_config;
+
+typedef enum fstep_variant {
+    FSTEP_TORCH,      /* epsilon after bias correction, decay before the update */
+    FSTEP_HUGGINGFACE /* epsilon before bias correction, decay after the update */
+} fstep_variant;
+
+typedef enum fstep_schedule_kind {
+    FSTEP_NO_SCHEDULE,
+    FSTEP_CONSTANT,
+    FSTEP_LINEAR,
+    FSTEP_COSINE
+} fstep_schedule_kind;
+
+/* The rate climbs from zero over the warm-up, then holds, or falls to zero at `total_steps`. */
+typedef struct fstep_schedule {
+    fstep_schedule_kind kind;
+    uint64_t warmup_steps;
+    uint64_t total_steps; /* includes the warm-up; FSTEP_CONSTANT ignores it */
+} fstep_schedule;
+
+/* Doubles, because 1 - 0.999f is wrong in its fifth digit. */
+typedef struct fstep_hyper {
+    double lr; /* the initial rate */
+    double weight_decay;
+    double beta1, beta2, eps;   /* AdamW */
+    double momentum, dampening; /* SGD */
+    fstep_schedule schedule;
+    fstep_variant variant;      /* AdamW */
+    bool correct_bias, amsgrad; /* AdamW */
+    bool nesterov;              /* SGD */
+    bool maximize;
+} fstep_hyper;
+
+typedef struct fstep_progress {
+    uint64_t step; /* applied steps since the group was added */
+    double lr;     /* the rate of the next step */
+} fstep_progress;
+
+/* PyTorch's defaults. */
+fstep_hyper fstep_default_hyper(const fstep_algorithm *algorithm);
+fstep_status fstep_check_hyper(const fstep_algorithm *algorithm, const fstep_hyper *hyper,
+                               fstep_error *error);
+double fstep_scheduled_lr(const fstep_hyper *hyper, uint64_t step);
+
+/* ---- Planning and construction ------------------------------------------------------------- */
+
+typedef struct fstep_optimizer fstep_optimizer;
+typedef struct fstep_group fstep_group;
+typedef struct fstep_slot fstep_slot; /* one registered parameter */
+
+typedef struct fstep_group_spec {
+    fstep_hyper hyper;
+    const fstep_tensor *tensors;
+    size_t count;
+    fstep_group *join; /* NULL, or an existing group that takes the tensors instead of `hyper` */
+} fstep_group_spec;
+
+/* In bytes. `total` is exact for an arena of any alignment: one byte less fails. */
+typedef struct fstep_layout {
+    size_t total;
+    size_t state;    /* moments */
+    size_t metadata; /* names, shapes and step counts of the tensors */
+    size_t fixed;    /* the handle, the groups and room to align */
+} fstep_layout;
+
+/* Reads only names and shapes. */
+fstep_status fstep_plan(const fstep_config *config, const fstep_group_spec *groups, size_t count,
+                        fstep_layout *layout, fstep_error *error);
+
+/* The optimizer lives in `arena`, which must not move. There is nothing to destroy. */
+fstep_status fstep_create(const fstep_config *config, const fstep_group_spec *groups, size_t count,
+                          void *arena, size_t size, fstep_optimizer **optimizer,
+                          fstep_error *error);
+
+fstep_status fstep_add_groups(fstep_optimizer *optimizer, const fstep_group_spec *groups,
+                              size_t count, fstep_error *error);
+
+/* Reserves all deferred state. */
+fstep_status fstep_allocate_state(fstep_optimizer *optimizer, fstep_error *error);
+
+/* Follows the named parameter to new memory of the same shape and layout. */
+fstep_status fstep_move_parameter(fstep_optimizer *optimizer, const fstep_tensor *parameter,
+                                  fstep_error *error);
+
+/* ---- Stepping ------------------------------------------------------------------------------ */
+
+typedef struct fstep_report {
+    double sum_of_squares; /* of all gradients, before clipping */
+    double grad_norm;
+    float clip_factor; /* what `max_grad_norm` calls for; 1 without clipping */
+    float safe_factor; /* the largest factor with which nothing overflows, at most 1 */
+} fstep_report;
+
+/* Gradients find their parameters by name. A parameter without one is left alone. `report` may be
+ * NULL; it is also filled in when the values of the gradients are refused. */
+fstep_status fstep_step(fstep_optimizer *optimizer, const fstep_tensor *gradients, size_t count,
+                        fstep_report *report, fstep_error *error);
+
+/* The step in two halves, so that several processes can agree in between. After a successful
+ * prepare, `gradients` and all it points to must stay as they are until a commit succeeds or the
+ * step is aborted, and other calls that change the optimizer return FSTEP_INVALID_STATE. */
+fstep_status fstep_prepare(fstep_optimizer *optimizer, const fstep_tensor *gradients, size_t count,
+                           fstep_report *report, fstep_error *error);
+/* Cannot fail for a factor from 0 to the report's `safe_factor`. */
+fstep_status fstep_commit(fstep_optimizer *optimizer, float clip_factor, fstep_error *error);
+/* Leaves the groups' step counts and rates alone, for a step that is taken a tensor at a time.
+ * A step without gradients then advances them. */
+fstep_status fstep_commit_part(fstep_optimizer *optimizer, float clip_factor, fstep_error *error);
+/* Does nothing if no step is pending. */
+void fstep_abort(fstep_optimizer *optimizer);
+
+/* The step's checks of names, types, shapes and addresses, without reading any value. */
+fstep_status fstep_check_gradients(fstep_optimizer *optimizer, const fstep_tensor *gradients,
+                                   size_t count, fstep_error *error);
+
+float fstep_clip_factor(double max_grad_norm, double sum_of_squares);
+
+/* Must call task(argument, i) once for each i below `count`, on any threads, and then return.
+ * Starting the tasks in rising order is fastest. Only large steps use it. */
+typedef void (*fstep_task)(void *argument, size_t index);
+typedef void (*fstep_parallel_for)(void *context, fstep_task task, void *argument, size_t count);
+
+void fstep_set_parallel_for(fstep_optimizer *optimizer, fstep_parallel_for parallel_for,
+                            void *context);
+
+/* ---- Reading and changing an optimizer ----------------------------------------------------- */
+
+/* `backend` is the one in use, and `state` is never NULL. */
+const fstep_config *fstep_get_config(const fstep_optimizer *optimizer);
+fstep_status fstep_set_max_grad_norm(fstep_optimizer *optimizer, double max_grad_norm,
+                                     fstep_error *error);
+
+size_t fstep_used_bytes(const fstep_optimizer *optimizer);
+size_t fstep_deferred_bytes(const fstep_optimizer *optimizer);
+
+/* In the order of registration: NULL gives the first, and the last gives NULL. */
+fstep_group *fstep_next_group(const fstep_optimizer *optimizer, const fstep_group *previous);
+fstep_slot *fstep_next_slot(const fstep_optimizer *optimizer, const fstep_slot *previous);
+fstep_slot *fstep_find_slot(const fstep_optimizer *optimizer, const char *name);
+
+const fstep_hyper *fstep_get_hyper(const fstep_group *group);
+const fstep_progress *fstep_get_progress(const fstep_group *group);
+
+/* NULL keeps `hyper` or `progress` as it is. Turning momentum on reserves its state. */
+fstep_status fstep_set_group(fstep_optimizer *optimizer, fstep_group *group,
+                             const fstep_hyper *hyper, const fstep_progress *progress,
+                             fstep_error *error);
+/* Sets the rate of the next step. A schedule rewrites it after that step. */
+fstep_status fstep_set_lr(fstep_optimizer *optimizer, fstep_group *group, double lr,
+                          fstep_error *error);
+
+typedef struct fstep_slot_info {
+    const char *name;
+    float *data;
+    size_t rank;
+    const size_t *sizes;
+    ptrdiff_t strides[FSTEP_MAX_RANK];
+    size_t count;
+    fstep_group *group;
+    uint64_t step;
+    bool warm; /* the moments hold history; SGD's first momentum is not dampened */
+    /* AdamW: first, second and, with amsgrad, largest second moment. SGD: momentum. Float32
+     * moments have the parameter's strides; smaller ones are encoded in row-major order. */
+    size_t moment_count; /* 0 until state is reserved */
+    size_t moment_bytes;
+    void *moments[FSTEP_MAX_MOMENTS];
+} fstep_slot_info;
+
+void fstep_inspect_slot(const fstep_optimizer *optimizer, const fstep_slot *slot,
+                        fstep_slot_info *info);
+
+/* For restoring state from elsewhere: write the moments in place, then call this. */
+fstep_status fstep_set_slot_history(fstep_optimizer *optimizer, fstep_slot *slot, uint64_t step,
+                                    bool warm, fstep_error *error);
+
+/* Converts `count` values of moment number `moment`, rounding to nearest. A long moment may be
+ * converted in pieces that start at multiples of FSTEP_BLOCK. SIZE_MAX bytes means overflow. */
+size_t fstep_encoded_bytes(const fstep_codec *codec, size_t count);
+void fstep_encode_moment(const fstep_codec *codec, fstep_backend backend, size_t moment,
+                         const float *values, size_t count, void *encoded);
+void fstep_decode_moment(const fstep_codec *codec, fstep_backend backend, size_t moment,
+                         const void *encoded, size_t count, float *values);
+
+/* cdef: end */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,60 @@
+/* What every file of the core needs: checked sizes, errors and a few tuning constants. */
+#ifndef FSTEP_BASE_H
+#define FSTEP_BASE_H
+
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
+#error "firmstep needs IEEE arithmetic to see NaN: compile it without -ffast-math"
+#endif
+
+#include "firmstep.h"
+
+#if SIZE_MAX > UINT32_MAX
+#define FSTEP_LINE 64  /* moments start on a cache line */
+#define FSTEP_TILE 512 /* values staged on the stack at a time */
+#else
+#define FSTEP_LINE 8
+#define FSTEP_TILE FSTEP_BLOCK
+#endif
+
+#define FSTEP_NOINLINE __attribute__((noinline))
+
+/* Returns from the caller if `call` fails. */
+#define FSTEP_TRY(call)                                                                            \
+    do {                                                                                           \
+        const fstep_status tried = (call);                                                         \
+        if (tried != FSTEP_OK) {                                                                   \
+            return tried;                                                                          \
+        }                                                                                          \
+    } while (0)
+
+/* Fills in `error` and returns the status that belongs to `reason`. */
+static inline fstep_status fstep_fail(fstep_error *error, fstep_reason reason,
+                                      const char *subject) {
+    if (error) {
+        error->reason = reason;
+        error->subject = subject;
+        error->required = error->available = 0;
+    }
+    return (fstep_status)(reason >> 8);
+}
+
+/* Sizes saturate at SIZE_MAX instead of wrapping, so a whole sum needs one check, at its end. */
+static inline size_t fstep_add(size_t a, size_t b) { return a > SIZE_MAX - b ? SIZE_MAX : a + b; }
+
+static inline size_t fstep_mul(size_t a, size_t b) {
+    size_t product;
+    return __builtin_mul_overflow(a, b, &product) ? SIZE_MAX : product;
+}
+
+static inline size_t fstep_round_up(size_t size, size_t power_of_two) {
+    return fstep_add(size, -size & (power_of_two - 1));
+}
+
+static inline size_t fstep_min(size_t a, size_t b) { return a < b ? a : b; }
+
+/* False for NaN. */
+static inline bool fstep_within(double value, double low, double high) {
+    return value >= low && value <= high;
+}
+
+#endif

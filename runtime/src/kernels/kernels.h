@@ -1,0 +1,93 @@
+/* The inner loops. Each is written once, in an .inc file, and compiled once per instruction set.
+ *
+ * A backend's .c file defines LANES, NAME(kernel), TARGET, the types `floats` and `words`, and the
+ * few operations that C has no operator for; scalar.c says what each does. All of them are exact,
+ * so every backend gives the same bits. The scalar backend also finishes the others' tails. */
+#ifndef FSTEP_KERNELS_H
+#define FSTEP_KERNELS_H
+
+#include "../base.h"
+
+#if defined(__x86_64__)
+#define FSTEP_HAS_AVX 1
+#else
+#define FSTEP_HAS_AVX 0
+#endif
+
+#if defined(__aarch64__) && defined(__ARM_NEON)
+#define FSTEP_HAS_NEON 1
+#else
+#define FSTEP_HAS_NEON 0
+#endif
+
+#define FSTEP_SUMS 16       /* partial sums, the same for every vector width */
+#define FSTEP_INT8_HEADER 2 /* bytes before each block of int8 codes */
+
+typedef struct fstep_adamw_coefficients {
+    float beta1, gain1, beta2, gain2, eps, keep, step_size;
+    bool amsgrad;
+} fstep_adamw_coefficients;
+
+typedef struct fstep_sgd_coefficients {
+    float lr, weight_decay, momentum, gain;
+    bool nesterov;
+} fstep_sgd_coefficients;
+
+typedef struct fstep_coefficients {
+    float gradient_scale; /* the clip factor, negated to maximize */
+    union {
+        fstep_adamw_coefficients adamw;
+        fstep_sgd_coefficients sgd;
+    };
+} fstep_coefficients;
+
+typedef struct fstep_span {
+    float *weights;
+    const float *gradient;
+    float *moments[FSTEP_MAX_MOMENTS]; /* NULL where unused */
+} fstep_span;
+
+/* Element i is rounded up if its remainder plus (first + i * stride) / 2^32 reaches one. */
+typedef struct fstep_dither {
+    uint32_t first, stride;
+} fstep_dither;
+
+typedef void fstep_squares_kernel(const float *values, size_t count, float sums[FSTEP_SUMS]);
+typedef void fstep_update_kernel(const fstep_coefficients *coefficients, const fstep_span *span,
+                                 size_t begin, size_t end);
+typedef void fstep_decode_kernel(const uint8_t *encoded, size_t count, bool is_signed,
+                                 float *values);
+typedef void fstep_encode_kernel(const float *values, size_t count, bool is_signed,
+                                 fstep_dither dither, uint8_t *encoded);
+
+#define FSTEP_DECLARE_KERNELS(backend)                                                             \
+    fstep_squares_kernel fstep_add_squares_##backend;                                              \
+    fstep_update_kernel fstep_adamw_##backend, fstep_sgd_##backend;                                \
+    fstep_decode_kernel fstep_decode_bfloat16_##backend, fstep_decode_int8_##backend;              \
+    fstep_encode_kernel fstep_encode_bfloat16_##backend, fstep_encode_int8_##backend
+
+FSTEP_DECLARE_KERNELS(scalar);
+FSTEP_DECLARE_KERNELS(avx2);
+FSTEP_DECLARE_KERNELS(avx512);
+FSTEP_DECLARE_KERNELS(neon);
+
+/* One table per kernel, indexed by backend, so that an unused kernel drops out at link time. */
+/* clang-format off */
+#if FSTEP_HAS_AVX
+#define FSTEP_BACKENDS (FSTEP_AVX512 + 1)
+#define FSTEP_KERNEL_TABLE(kernel) {[FSTEP_SCALAR] = fstep_##kernel##_scalar, \
+                                    [FSTEP_AVX2] = fstep_##kernel##_avx2,     \
+                                    [FSTEP_AVX512] = fstep_##kernel##_avx512}
+#elif FSTEP_HAS_NEON
+#define FSTEP_BACKENDS (FSTEP_NEON + 1)
+#define FSTEP_KERNEL_TABLE(kernel) {[FSTEP_SCALAR] = fstep_##kernel##_scalar, \
+                                    [FSTEP_NEON] = fstep_##kernel##_neon}
+#else
+#define FSTEP_BACKENDS (FSTEP_SCALAR + 1)
+#define FSTEP_KERNEL_TABLE(kernel) {[FSTEP_SCALAR] = fstep_##kernel##_scalar}
+#endif
+/* clang-format on */
+
+#define FSTEP_INLINE static inline __attribute__((always_inline)) TARGET
+
+#endif

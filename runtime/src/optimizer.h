@@ -1,0 +1,145 @@
+/* The records that an optimizer keeps in its arena, and the calls between the core's files. */
+#ifndef FSTEP_OPTIMIZER_H
+#define FSTEP_OPTIMIZER_H
+
+#include "arena.h"
+#include "kernels/kernels.h"
+#include "tensor.h"
+
+typedef enum fstep_tree {
+    FSTEP_BY_NAME,
+    FSTEP_BY_ADDRESS,
+    FSTEP_TREES
+} fstep_tree;
+
+struct fstep_group {
+    fstep_hyper hyper;
+    fstep_progress progress;
+    fstep_group *next;
+};
+
+struct fstep_slot {
+    uint64_t step;
+    fstep_slot *next;
+    fstep_slot *children[FSTEP_TREES][2];
+    fstep_group *group;
+    float *data;
+    size_t count;
+    unsigned char *state;         /* the moments, one after another; NULL until reserved */
+    const fstep_tensor *gradient; /* NULL outside a step */
+    uint8_t rank;
+    bool warm;
+    bool gather_weights;  /* the parameter is not dense in the order of its state */
+    bool gather_gradient; /* nor is this step's gradient */
+    size_t sizes[];       /* followed by the memory order and the name */
+};
+
+static inline const uint8_t *fstep_slot_order(const fstep_slot *slot) {
+    return (const uint8_t *)(slot->sizes + slot->rank);
+}
+
+static inline const char *fstep_slot_name(const fstep_slot *slot) {
+    return (const char *)fstep_slot_order(slot) + slot->rank;
+}
+
+/* The order of a slot's state, which every pass follows. */
+static inline const uint8_t *fstep_walk_order(const fstep_slot *slot) {
+    return slot->gather_weights ? NULL : fstep_slot_order(slot);
+}
+
+/* What the check pass learns of some gradients. */
+typedef struct fstep_tally {
+    double sum_of_squares;
+    float safe_factor;         /* negative after a NaN or an infinity */
+    const fstep_slot *culprit; /* the tensor that set it, if it is below 1 */
+} fstep_tally;
+
+/* A step between prepare and commit. All zero otherwise. */
+typedef struct fstep_pending {
+    fstep_mark mark; /* the arena before the step reserved anything */
+    size_t weights;
+    fstep_tally tally;
+    float clip_factor;
+} fstep_pending;
+
+typedef struct fstep_pass fstep_pass;
+
+struct fstep_optimizer {
+    fstep_config config;
+    fstep_arena arena;
+    fstep_pending pending;
+    fstep_group *groups, **groups_end;
+    fstep_slot *slots, **slots_end;
+    fstep_slot *roots[FSTEP_TREES];
+    size_t slot_count;
+    /* A pointer, so that a program without threads links no code for them. */
+    fstep_tally (*run_in_parallel)(const fstep_optimizer *optimizer, const fstep_pass *pass);
+    fstep_parallel_for parallel_for;
+    void *parallel_context;
+};
+
+struct fstep_algorithm {
+    fstep_hyper defaults;
+    fstep_status (*check)(const fstep_hyper *hyper, fstep_error *error);
+    size_t (*moment_count)(const fstep_hyper *hyper);
+    /* No gradient up to this size overflows anything. At least FSTEP_SAFE_GRADIENT. */
+    float (*gradient_limit)(const fstep_group *group);
+    /* Everything but `gradient_scale`, for the slot's next step. */
+    void (*derive)(const fstep_slot *slot, fstep_coefficients *coefficients);
+    fstep_update_kernel *update[FSTEP_BACKENDS];
+};
+
+#define FSTEP_SAFE_GRADIENT 0x1p63f /* its square still fits in a float */
+#define FSTEP_MAX_RATE 1e9          /* keeps every product of hyperparameters finite */
+
+/* From 0 to just under 1, also once rounded to float32. */
+static inline bool fstep_is_decay_factor(double value) {
+    return fstep_within(value, 0, 1 - 0x1p-24);
+}
+
+/* Step counts saturate. */
+static inline uint64_t fstep_next_count(uint64_t step) { return step + (step < UINT64_MAX); }
+
+struct fstep_codec {
+    fstep_dtype dtype;
+    uint8_t bytes_per_weight, bytes_per_block;
+    fstep_decode_kernel *decode[FSTEP_BACKENDS]; /* NULL for float32 */
+    fstep_encode_kernel *encode[FSTEP_BACKENDS];
+};
+
+/* backend.c */
+fstep_backend fstep_choose_backend(fstep_backend wanted);
+
+/* index.c */
+void fstep_index_insert(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot *slot);
+void fstep_index_remove(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot *slot);
+fstep_slot *fstep_find_overlap(const fstep_optimizer *optimizer, fstep_extent extent);
+
+/* slot.c */
+size_t fstep_slot_bytes(const fstep_tensor *parameter);
+fstep_status fstep_check_placement(const fstep_optimizer *optimizer, const fstep_tensor *tensor,
+                                   fstep_error *error);
+fstep_status fstep_check_like(const fstep_slot *slot, const fstep_tensor *tensor,
+                              fstep_error *error);
+fstep_status fstep_register(fstep_optimizer *optimizer, fstep_group *group,
+                            const fstep_tensor *parameter, fstep_error *error);
+fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_MAX_RANK]);
+
+/* state.c */
+size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count);
+/* Reserves the missing state of the slots from `first` on: of all or, in a step, of those with a
+ * gradient. Nothing is written to it until it is cleared. */
+fstep_status fstep_reserve_state(fstep_optimizer *optimizer, fstep_slot *first, fstep_error *error);
+void fstep_clear_state_since(const fstep_optimizer *optimizer, fstep_mark mark);
+
+/* optimizer.c: the start of every call that changes an optimizer. */
+fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *error);
+
+/* schedule.c */
+fstep_status fstep_check_schedule(const fstep_schedule *schedule, fstep_error *error);
+
+/* measure.c and update.c: the two passes of a step. */
+fstep_tally fstep_measure(const fstep_optimizer *optimizer);
+void fstep_update(const fstep_optimizer *optimizer);
+
+#endif

@@ -1,0 +1,46 @@
+/* A pass visits every weight that has a gradient, a share at a time.
+ *
+ * Shares depend on the tensors' sizes alone, and their tallies are merged in order, so the result
+ * is the same however many threads take part. */
+#ifndef FSTEP_PASS_H
+#define FSTEP_PASS_H
+
+#include "optimizer.h"
+
+/* Shares are cut at multiples of this many elements from the start of a tensor. */
+#define FSTEP_CHUNK 4096
+
+/* The elements of `slot` from `begin` up to, but without, `end`. */
+typedef struct fstep_run {
+    const fstep_slot *slot;
+    size_t begin, end;
+} fstep_run;
+
+typedef struct fstep_share {
+    fstep_run run;
+    size_t quota; /* weights still to visit */
+    fstep_tally tally;
+} fstep_share;
+
+struct fstep_pass {
+    void (*visit)(const fstep_optimizer *optimizer, fstep_share *share);
+    bool backwards; /* a hint for large steps: start with the last share */
+};
+
+/* Moves `share->run` on, until the share is used up. */
+bool fstep_next_run(fstep_share *share);
+void fstep_merge(fstep_tally *total, fstep_tally part);
+fstep_tally fstep_run_pass(const fstep_optimizer *optimizer, const fstep_pass *pass);
+
+/* Points at `count` gradients from `begin` on: in place if they are dense, or else in `tile`. */
+static inline const float *fstep_read_gradient(const fstep_slot *slot, size_t begin, size_t count,
+                                               float *tile) {
+    if (!slot->gather_gradient) {
+        return (const float *)slot->gradient->data + begin;
+    }
+    fstep_copy(FSTEP_GATHER, slot->gradient, fstep_walk_order(slot), sizeof(float), begin, count,
+               tile);
+    return tile;
+}
+
+#endif

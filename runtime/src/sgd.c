@@ -1,0 +1,49 @@
+/* SGD's rules and per-step coefficients. The formula itself is in kernels/update.inc. */
+#include "optimizer.h"
+
+static fstep_status check(const fstep_hyper *hyper, fstep_error *error) {
+    if (!fstep_is_decay_factor(hyper->momentum)) {
+        return fstep_fail(error, FSTEP_BAD_DECAY_FACTOR, "momentum");
+    }
+    if (!fstep_within(hyper->dampening, 0, 1)) {
+        return fstep_fail(error, FSTEP_BAD_FRACTION, "dampening");
+    }
+    if (hyper->nesterov && (hyper->momentum == 0 || hyper->dampening != 0)) {
+        return fstep_fail(error, FSTEP_BAD_NESTEROV, "nesterov");
+    }
+    return FSTEP_OK;
+}
+
+static size_t moment_count(const fstep_hyper *hyper) { return hyper->momentum != 0; }
+
+/* Momentum adds up to 1 / (1 - momentum) gradients. That sum must fit in a float, and the change
+ * in a weight must stay under 2^103, which is too small to round any float up to infinity. */
+static float gradient_limit(const fstep_group *group) {
+    const float lr = (float)group->progress.lr;
+    const float sum = lr > 0x1p-24f ? 0x1p102f / lr : 0x1p126f;
+    const float limit = sum * (float)(1 - group->hyper.momentum);
+    return limit > FSTEP_SAFE_GRADIENT ? limit : FSTEP_SAFE_GRADIENT;
+}
+
+static void derive(const fstep_slot *slot, fstep_coefficients *c) {
+    const fstep_hyper *hyper = &slot->group->hyper;
+    c->sgd = (fstep_sgd_coefficients){
+        .lr = (float)slot->group->progress.lr,
+        .weight_decay = (float)hyper->weight_decay,
+        .momentum = (float)hyper->momentum,
+        .gain = slot->warm ? (float)(1 - hyper->dampening) : 1,
+        .nesterov = hyper->nesterov,
+    };
+}
+
+const fstep_algorithm *fstep_sgd(void) {
+    static const fstep_algorithm sgd = {
+        .defaults = {.lr = 1e-3},
+        .check = check,
+        .moment_count = moment_count,
+        .gradient_limit = gradient_limit,
+        .derive = derive,
+        .update = FSTEP_KERNEL_TABLE(sgd),
+    };
+    return &sgd;
+}

@@ -1,0 +1,147 @@
+/* The optimizer's own record of each parameter. */
+#include "optimizer.h"
+
+size_t fstep_slot_bytes(const fstep_tensor *parameter) {
+    const size_t axes = parameter->rank * (sizeof(size_t) + sizeof(uint8_t));
+    const size_t name = fstep_name_length(parameter->name) + 1;
+    return fstep_round_up(offsetof(fstep_slot, sizes) + axes + name, FSTEP_RECORD_ALIGN);
+}
+
+/* The tensor's memory is addressable, and clear of all that a step writes. */
+fstep_status fstep_check_placement(const fstep_optimizer *optimizer, const fstep_tensor *tensor,
+                                   fstep_error *error) {
+    fstep_extent extent;
+    FSTEP_TRY(fstep_check_memory(tensor, &extent, error));
+    const uintptr_t arena = (uintptr_t)optimizer->arena.buffer;
+    if (extent.high > arena && extent.low < arena + optimizer->arena.size) {
+        return fstep_fail(error, FSTEP_OVERLAPS_ARENA, tensor->name);
+    }
+    if (fstep_find_overlap(optimizer, extent)) {
+        return fstep_fail(error, FSTEP_OVERLAPS_PARAMETER, tensor->name);
+    }
+    return FSTEP_OK;
+}
+
+/* The tensor has the slot's dtype and shape. */
+fstep_status fstep_check_like(const fstep_slot *slot, const fstep_tensor *tensor,
+                              fstep_error *error) {
+    if (tensor->dtype != FSTEP_FLOAT32) {
+        return fstep_fail(error, FSTEP_BAD_DTYPE, tensor->name);
+    }
+    bool same = tensor->rank == slot->rank;
+    for (size_t axis = 0; same && axis < slot->rank; ++axis) {
+        same = tensor->sizes && tensor->sizes[axis] == slot->sizes[axis];
+    }
+    return same ? FSTEP_OK : fstep_fail(error, FSTEP_SHAPE_MISMATCH, tensor->name);
+}
+
+/* The caller has checked the shape, and that there is room. */
+fstep_status fstep_register(fstep_optimizer *optimizer, fstep_group *group,
+                            const fstep_tensor *parameter, fstep_error *error) {
+    uint8_t order[FSTEP_MAX_RANK];
+    fstep_memory_order(parameter, order);
+    if (!fstep_is_dense(parameter, order)) {
+        return fstep_fail(error, FSTEP_NOT_DENSE, parameter->name);
+    }
+    if (fstep_find_slot(optimizer, parameter->name)) {
+        return fstep_fail(error, FSTEP_DUPLICATE_NAME, parameter->name);
+    }
+    FSTEP_TRY(fstep_check_placement(optimizer, parameter, error));
+
+    const size_t rank = parameter->rank, bytes = fstep_slot_bytes(parameter);
+    fstep_slot *slot =
+        __builtin_memset(fstep_arena_take_record(&optimizer->arena, bytes), 0, bytes);
+    slot->group = group;
+    slot->data = parameter->data;
+    slot->count = fstep_element_count(parameter);
+    slot->rank = (uint8_t)rank;
+    /* Encoded state is row-major, so that its blocks and rounding do not depend on the layout. */
+    slot->gather_weights =
+        optimizer->config.state->dtype != FSTEP_FLOAT32 && !fstep_is_dense(parameter, NULL);
+    uint8_t *tail = (uint8_t *)(slot->sizes + rank);
+    for (size_t axis = 0; axis < rank; ++axis) {
+        slot->sizes[axis] = parameter->sizes[axis];
+        tail[axis] = order[axis];
+    }
+    __builtin_memcpy(tail + rank, parameter->name, fstep_name_length(parameter->name));
+
+    fstep_index_insert(optimizer, FSTEP_BY_NAME, slot);
+    fstep_index_insert(optimizer, FSTEP_BY_ADDRESS, slot);
+    *optimizer->slots_end = slot;
+    optimizer->slots_end = &slot->next;
+    ++optimizer->slot_count;
+    return FSTEP_OK;
+}
+
+fstep_status fstep_move_parameter(fstep_optimizer *optimizer, const fstep_tensor *parameter,
+                                  fstep_error *error) {
+    FSTEP_TRY(fstep_check_idle(optimizer, error));
+    if (!parameter || !parameter->name) {
+        return fstep_fail(error, FSTEP_NULL_ARGUMENT, "parameter");
+    }
+    fstep_slot *slot = fstep_find_slot(optimizer, parameter->name);
+    if (!slot) {
+        return fstep_fail(error, FSTEP_UNKNOWN_NAME, parameter->name);
+    }
+    FSTEP_TRY(fstep_check_like(slot, parameter, error));
+    if (!fstep_is_dense(parameter, fstep_slot_order(slot))) {
+        return fstep_fail(error, FSTEP_LAYOUT_MISMATCH, parameter->name);
+    }
+    fstep_index_remove(optimizer, FSTEP_BY_ADDRESS, slot);
+    const fstep_status status = fstep_check_placement(optimizer, parameter, error);
+    if (status == FSTEP_OK) {
+        slot->data = parameter->data;
+    }
+    fstep_index_insert(optimizer, FSTEP_BY_ADDRESS, slot);
+    return status;
+}
+
+fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_MAX_RANK]) {
+    size_t stride = sizeof(float);
+    for (size_t at = slot->rank; at--;) {
+        const size_t axis = fstep_slot_order(slot)[at];
+        strides[axis] = (ptrdiff_t)stride;
+        stride *= slot->sizes[axis];
+    }
+    return (fstep_tensor){fstep_slot_name(slot), slot->data, FSTEP_FLOAT32, slot->rank,
+                          slot->sizes,           strides};
+}
+
+fstep_slot *fstep_next_slot(const fstep_optimizer *optimizer, const fstep_slot *previous) {
+    return previous ? previous->next : optimizer->slots;
+}
+
+void fstep_inspect_slot(const fstep_optimizer *optimizer, const fstep_slot *slot,
+                        fstep_slot_info *info) {
+    *info = (fstep_slot_info){
+        .name = fstep_slot_name(slot),
+        .data = slot->data,
+        .rank = slot->rank,
+        .sizes = slot->sizes,
+        .count = slot->count,
+        .group = slot->group,
+        .step = slot->step,
+        .warm = slot->warm,
+        .moment_bytes = fstep_encoded_bytes(optimizer->config.state, slot->count),
+    };
+    fstep_slot_tensor(slot, info->strides);
+    if (slot->state) {
+        /* SGD keeps its buffer while its momentum is set to zero. */
+        const size_t in_use = optimizer->config.algorithm->moment_count(&slot->group->hyper);
+        info->moment_count = in_use ? in_use : 1;
+    }
+    for (size_t moment = 0; moment < info->moment_count; ++moment) {
+        info->moments[moment] = slot->state + moment * info->moment_bytes;
+    }
+}
+
+fstep_status fstep_set_slot_history(fstep_optimizer *optimizer, fstep_slot *slot, uint64_t step,
+                                    bool warm, fstep_error *error) {
+    FSTEP_TRY(fstep_check_idle(optimizer, error));
+    if (!slot) {
+        return fstep_fail(error, FSTEP_NULL_ARGUMENT, "slot");
+    }
+    slot->step = step;
+    slot->warm = warm;
+    return FSTEP_OK;
+}

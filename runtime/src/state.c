@@ -1,0 +1,55 @@
+/* Sizing and reserving moments. */
+#include "optimizer.h"
+
+size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count) {
+    const size_t moments = config->algorithm->moment_count(hyper);
+    return fstep_round_up(fstep_mul(moments, fstep_encoded_bytes(config->state, count)),
+                          FSTEP_LINE);
+}
+
+static size_t missing_bytes(const fstep_optimizer *optimizer, const fstep_slot *slot) {
+    const bool left_out = optimizer->pending.mark.low && !slot->gradient;
+    if (slot->state || left_out) {
+        return 0;
+    }
+    return fstep_state_bytes(&optimizer->config, &slot->group->hyper, slot->count);
+}
+
+static size_t all_missing_bytes(const fstep_optimizer *optimizer, const fstep_slot *first) {
+    size_t bytes = 0;
+    for (const fstep_slot *slot = first; slot; slot = slot->next) {
+        bytes = fstep_add(bytes, missing_bytes(optimizer, slot));
+    }
+    return bytes;
+}
+
+size_t fstep_deferred_bytes(const fstep_optimizer *optimizer) {
+    return all_missing_bytes(optimizer, optimizer->slots);
+}
+
+fstep_status fstep_reserve_state(fstep_optimizer *optimizer, fstep_slot *first,
+                                 fstep_error *error) {
+    size_t remaining = all_missing_bytes(optimizer, first);
+    FSTEP_TRY(fstep_arena_check(&optimizer->arena, remaining, error));
+    for (fstep_slot *slot = first; remaining; slot = slot->next) {
+        const size_t bytes = missing_bytes(optimizer, slot);
+        if (bytes) {
+            slot->state = fstep_arena_take_moments(&optimizer->arena, bytes);
+            remaining -= bytes;
+        }
+    }
+    return FSTEP_OK;
+}
+
+/* Zero bytes are zero moments in every format. */
+void fstep_clear_state_since(const fstep_optimizer *optimizer, fstep_mark mark) {
+    __builtin_memset(mark.low, 0, (size_t)(optimizer->arena.free.low - mark.low));
+}
+
+fstep_status fstep_allocate_state(fstep_optimizer *optimizer, fstep_error *error) {
+    FSTEP_TRY(fstep_check_idle(optimizer, error));
+    const fstep_mark mark = optimizer->arena.free;
+    FSTEP_TRY(fstep_reserve_state(optimizer, optimizer->slots, error));
+    fstep_clear_state_since(optimizer, mark);
+    return FSTEP_OK;
+}

@@ -1,0 +1,86 @@
+/* Text for people. A program that never asks for it does not link it. */
+#include "base.h"
+
+const char *fstep_status_text(fstep_status status) {
+    switch (status) {
+    case FSTEP_OK:
+        return "ok";
+    case FSTEP_INVALID_STATE:
+        return "invalid state";
+    case FSTEP_INVALID_ARGUMENT:
+        return "invalid argument";
+    case FSTEP_NOT_FOUND:
+        return "not found";
+    case FSTEP_MEMORY_ALLOCATION_FAILED:
+        return "memory allocation failed";
+    case FSTEP_ACCESS_FAILED:
+        return "access failed";
+    case FSTEP_INVALID_EXTERNAL_DATA:
+        return "invalid external data";
+    }
+    return "unknown status";
+}
+
+const char *fstep_reason_text(fstep_reason reason) {
+    switch (reason) {
+    case FSTEP_STEP_PENDING:
+        return "a prepared step must be committed or aborted first";
+    case FSTEP_NO_STEP_PENDING:
+        return "no step is prepared";
+    case FSTEP_NULL_ARGUMENT:
+        return "has a null pointer";
+    case FSTEP_BAD_BACKEND:
+        return "cannot run on this CPU";
+    case FSTEP_BAD_NAME:
+        return "needs a name of 1 to 1024 bytes";
+    case FSTEP_DUPLICATE_NAME:
+        return "is given twice";
+    case FSTEP_UNKNOWN_NAME:
+        return "matches no parameter of this optimizer";
+    case FSTEP_TOO_MANY_TENSORS:
+        return "an optimizer holds at most 1,000,000 tensors";
+    case FSTEP_BAD_DTYPE:
+        return "must be float32 in native byte order";
+    case FSTEP_BAD_RANK:
+        return "has more than 8 dimensions";
+    case FSTEP_BAD_POINTER:
+        return "must point at memory that is aligned to 4 bytes";
+    case FSTEP_SIZE_OVERFLOW:
+        return "would not fit in the address space";
+    case FSTEP_NOT_DENSE:
+        return "must be dense in memory: no gaps, repeats or reversed axes";
+    case FSTEP_SHAPE_MISMATCH:
+        return "must have the shape of its parameter";
+    case FSTEP_LAYOUT_MISMATCH:
+        return "must keep the memory layout that it was registered with";
+    case FSTEP_OVERLAPS_PARAMETER:
+        return "shares memory with a parameter";
+    case FSTEP_OVERLAPS_ARENA:
+        return "shares memory with the optimizer's arena";
+    case FSTEP_NONFINITE_GRADIENT:
+        return "holds NaN or infinity";
+    case FSTEP_GRADIENT_TOO_LARGE:
+        return "is so large that the update would overflow; clip it with max_grad_norm";
+    case FSTEP_BAD_RATE:
+        return "must be from 0 to 1e9";
+    case FSTEP_BAD_DECAY_FACTOR:
+        return "must be at least 0 and, in float32, below 1";
+    case FSTEP_BAD_FRACTION:
+        return "must be from 0 to 1";
+    case FSTEP_BAD_EPSILON:
+        return "must be from 1.2e-38 to 1e9";
+    case FSTEP_BAD_NORM:
+        return "must be positive";
+    case FSTEP_BAD_CHOICE:
+        return "is not one of the choices";
+    case FSTEP_BAD_NESTEROV:
+        return "needs momentum and no dampening";
+    case FSTEP_BAD_SCHEDULE:
+        return "needs total_steps of at least 1 and at least warmup_steps";
+    case FSTEP_FIXED_SETTING:
+        return "cannot change once the group exists";
+    case FSTEP_ARENA_TOO_SMALL:
+        return "is too small";
+    }
+    return "unknown reason";
+}

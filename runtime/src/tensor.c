@@ -1,0 +1,161 @@
+#include "tensor.h"
+
+size_t fstep_name_length(const char *name) {
+    size_t length = 0;
+    while (length <= FSTEP_MAX_NAME && name[length]) {
+        ++length;
+    }
+    return length;
+}
+
+int fstep_compare_names(const char *a, const char *b) {
+    for (; *a && *a == *b; ++a, ++b) {
+    }
+    return (unsigned char)*a - (unsigned char)*b;
+}
+
+size_t fstep_element_count(const fstep_tensor *tensor) {
+    size_t count = 1;
+    for (size_t axis = 0; axis < tensor->rank; ++axis) {
+        count = fstep_mul(count, tensor->sizes[axis]);
+    }
+    return count;
+}
+
+fstep_status fstep_check_shape(const fstep_tensor *tensor, fstep_error *error) {
+    const char *name = tensor->name;
+    if (!name || !name[0] || fstep_name_length(name) > FSTEP_MAX_NAME) {
+        return fstep_fail(error, FSTEP_BAD_NAME, name);
+    }
+    if (tensor->dtype != FSTEP_FLOAT32) {
+        return fstep_fail(error, FSTEP_BAD_DTYPE, name);
+    }
+    if (tensor->rank > FSTEP_MAX_RANK) {
+        return fstep_fail(error, FSTEP_BAD_RANK, name);
+    }
+    if (tensor->rank && !tensor->sizes) {
+        return fstep_fail(error, FSTEP_NULL_ARGUMENT, name);
+    }
+    if (fstep_element_count(tensor) > PTRDIFF_MAX / sizeof(float)) {
+        return fstep_fail(error, FSTEP_SIZE_OVERFLOW, name);
+    }
+    return FSTEP_OK;
+}
+
+static ptrdiff_t stride_of(const fstep_tensor *tensor, size_t axis, size_t width) {
+    if (tensor->strides) {
+        return tensor->strides[axis];
+    }
+    while (++axis < tensor->rank) {
+        width *= tensor->sizes[axis];
+    }
+    return (ptrdiff_t)width;
+}
+
+fstep_status fstep_check_memory(const fstep_tensor *tensor, fstep_extent *extent,
+                                fstep_error *error) {
+    *extent = (fstep_extent){0, 0};
+    if (fstep_element_count(tensor) == 0) {
+        return FSTEP_OK;
+    }
+    const uintptr_t origin = (uintptr_t)tensor->data;
+    uintptr_t alignment = origin;
+    size_t below = 0, above = sizeof(float);
+    for (size_t axis = 0; axis < tensor->rank; ++axis) {
+        const size_t hops = tensor->sizes[axis] - 1;
+        const ptrdiff_t stride = hops ? stride_of(tensor, axis, sizeof(float)) : 0;
+        alignment |= (uintptr_t)stride;
+        if (stride < 0) {
+            below = fstep_add(below, fstep_mul(hops, -(size_t)stride));
+        } else {
+            above = fstep_add(above, fstep_mul(hops, (size_t)stride));
+        }
+    }
+    if (!origin || alignment % sizeof(float)) {
+        return fstep_fail(error, FSTEP_BAD_POINTER, tensor->name);
+    }
+    if (below > origin || above > UINTPTR_MAX - origin || fstep_add(below, above) > PTRDIFF_MAX) {
+        return fstep_fail(error, FSTEP_SIZE_OVERFLOW, tensor->name);
+    }
+    *extent = (fstep_extent){origin - below, origin + above};
+    return FSTEP_OK;
+}
+
+void fstep_memory_order(const fstep_tensor *tensor, uint8_t *order) {
+    for (size_t axis = 0; axis < tensor->rank; ++axis) {
+        size_t at = axis;
+        for (; at && tensor->strides && tensor->strides[order[at - 1]] < tensor->strides[axis];
+             --at) {
+            order[at] = order[at - 1];
+        }
+        order[at] = (uint8_t)axis;
+    }
+}
+
+bool fstep_is_dense(const fstep_tensor *tensor, const uint8_t *order) {
+    size_t expected = sizeof(float);
+    bool dense = true;
+    for (size_t at = tensor->rank; at--;) {
+        const size_t axis = order ? order[at] : at;
+        const size_t size = tensor->sizes[axis];
+        dense &= size == 1 || (size_t)stride_of(tensor, axis, sizeof(float)) == expected;
+        expected *= size;
+    }
+    return dense || expected == 0;
+}
+
+static void copy_row(char *to, ptrdiff_t to_stride, const char *from, ptrdiff_t from_stride,
+                     size_t width, ptrdiff_t count) {
+    if (width == sizeof(float)) { /* a constant width makes the copy one load and one store */
+        for (ptrdiff_t i = 0; i < count; ++i) {
+            __builtin_memcpy(to + i * to_stride, from + i * from_stride, sizeof(float));
+        }
+        return;
+    }
+    for (ptrdiff_t i = 0; i < count; ++i) {
+        __builtin_memcpy(to + i * to_stride, from + i * from_stride, width);
+    }
+}
+
+void fstep_copy(fstep_direction direction, const fstep_tensor *tensor, const uint8_t *order,
+                size_t width, size_t begin, size_t count, void *packed) {
+    /* An odometer over the axes longer than one, the fastest first. */
+    struct {
+        size_t size, index;
+        ptrdiff_t stride;
+    } wheels[FSTEP_MAX_RANK];
+    wheels[0].size = 1, wheels[0].index = 0, wheels[0].stride = 0;
+    size_t used = 0;
+    char *element = tensor->data;
+    for (size_t at = tensor->rank; at--;) {
+        const size_t axis = order ? order[at] : at;
+        const size_t size = tensor->sizes[axis];
+        if (size > 1) {
+            wheels[used].size = size;
+            wheels[used].index = begin % size;
+            wheels[used].stride = stride_of(tensor, axis, width);
+            element += (ptrdiff_t)wheels[used].index * wheels[used].stride;
+            begin /= size;
+            ++used;
+        }
+    }
+    for (char *buffer = packed; count;) {
+        const size_t row = fstep_min(count, wheels[0].size - wheels[0].index);
+        if (direction == FSTEP_GATHER) {
+            copy_row(buffer, (ptrdiff_t)width, element, wheels[0].stride, width, (ptrdiff_t)row);
+        } else {
+            copy_row(element, wheels[0].stride, buffer, (ptrdiff_t)width, width, (ptrdiff_t)row);
+        }
+        buffer += row * width;
+        count -= row;
+        for (size_t at = 0; at < used; ++at) {
+            if (at && wheels[at].index + 1 < wheels[at].size) {
+                ++wheels[at].index;
+                element += wheels[at].stride;
+                break;
+            }
+            element -= (ptrdiff_t)wheels[at].index * wheels[at].stride;
+            wheels[at].index = 0;
+        }
+    }
+}

@@ -1,0 +1,38 @@
+/* Checks and walks tensor descriptions.
+ *
+ * An `order` lists a tensor's axes from the slowest to the fastest; NULL is row-major. It numbers
+ * the elements, and `begin` and `count` are in that numbering. */
+#ifndef FSTEP_TENSOR_H
+#define FSTEP_TENSOR_H
+
+#include "base.h"
+
+typedef struct fstep_extent {
+    uintptr_t low, high; /* the bytes from low up to, but without, high */
+} fstep_extent;
+
+/* At most FSTEP_MAX_NAME + 1. */
+size_t fstep_name_length(const char *name);
+int fstep_compare_names(const char *a, const char *b);
+
+/* Name, dtype, rank and size: all that a plan needs. */
+fstep_status fstep_check_shape(const fstep_tensor *tensor, fstep_error *error);
+size_t fstep_element_count(const fstep_tensor *tensor);
+
+/* Pointer and strides. An empty tensor has an empty extent. */
+fstep_status fstep_check_memory(const fstep_tensor *tensor, fstep_extent *extent,
+                                fstep_error *error);
+
+void fstep_memory_order(const fstep_tensor *tensor, uint8_t *order);
+bool fstep_is_dense(const fstep_tensor *tensor, const uint8_t *order);
+
+/* Copies elements of `width` bytes between a tensor and a packed buffer. */
+typedef enum fstep_direction {
+    FSTEP_GATHER,
+    FSTEP_SCATTER
+} fstep_direction;
+
+void fstep_copy(fstep_direction direction, const fstep_tensor *tensor, const uint8_t *order,
+                size_t width, size_t begin, size_t count, void *packed);
+
+#endif
