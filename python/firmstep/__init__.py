@@ -1,0 +1,50 @@
+"""AdamW and SGD for training inside a fixed memory budget."""
+
+from . import lowlevel
+from ._algorithms import SGD, AdamW
+from ._arena import file_arena
+from ._errors import (
+    AccessFailed,
+    Error,
+    InvalidArgument,
+    InvalidExternalData,
+    InvalidState,
+    MemoryAllocationFailed,
+    NonFiniteGradient,
+    NotFound,
+    Status,
+)
+from ._group import Group
+from ._optimizer import Memory, Optimizer, StepInfo
+from ._plan import Plan, plan
+from ._schedules import ConstantSchedule, CosineSchedule, LinearSchedule, Schedule
+from ._settings import backends
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "AccessFailed",
+    "AdamW",
+    "ConstantSchedule",
+    "CosineSchedule",
+    "Error",
+    "Group",
+    "InvalidArgument",
+    "InvalidExternalData",
+    "InvalidState",
+    "LinearSchedule",
+    "Memory",
+    "MemoryAllocationFailed",
+    "NonFiniteGradient",
+    "NotFound",
+    "Optimizer",
+    "Plan",
+    "Schedule",
+    "Status",
+    "StepInfo",
+    "backends",
+    "file_arena",
+    "lowlevel",
+    "plan",
+]

@@ -1,0 +1,154 @@
+"""Describes users' tensors to the C core, without copying them."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeGuard
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._errors import InvalidArgument
+from .lowlevel import ffi, lib
+
+Array = NDArray[Any]
+
+Tensors = Mapping[str, Any] | Iterable[Any]
+"""Tensors by name, as (name, tensor) pairs, or in a sequence, where each is named by its index."""
+
+DTYPES = {
+    np.dtype(name): getattr(lib, f"FSTEP_{name.upper()}")
+    for name in ["bool", "float16", "float32", "float64"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+}
+
+_SHOWS_LAYOUT = (lib.FSTEP_BAD_DTYPE, lib.FSTEP_SHAPE_MISMATCH)
+
+
+def named(tensors: Tensors, role: str, first_index: int = 0) -> list[tuple[str, Any]]:
+    """(name, tensor) pairs from any form of `Tensors`."""
+    if isinstance(tensors, Mapping):
+        return [(name_of(key), value) for key, value in tensors.items()]
+    # Iterating a lone array would quietly take its rows for tensors. A set has no order.
+    lone = hasattr(tensors, "shape")
+    if lone or isinstance(tensors, str | set | frozenset) or not isinstance(tensors, Iterable):
+        raise InvalidArgument(f"{role}s must be a dict of names to arrays, or a list of arrays")
+    return [
+        item if _is_pair(item) else (str(index), item)
+        for index, item in enumerate(tensors, first_index)
+    ]
+
+
+def _is_pair(item: object) -> TypeGuard[tuple[str, Any]]:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+
+
+def name_of(key: object) -> str:
+    if not isinstance(key, str | int):
+        raise InvalidArgument(f"a tensor's name must be text, not {key!r}")
+    return key if isinstance(key, str) else str(key)
+
+
+def encode_name(name: str) -> bytes:
+    try:
+        encoded = name.encode()
+    except UnicodeEncodeError:
+        raise InvalidArgument(f"the name {name!r} is not valid Unicode") from None
+    if b"\0" in encoded:
+        raise InvalidArgument(f"the name {name!r} holds a NUL character")
+    return encoded
+
+
+def as_array(tensor: Any, role: str, name: str) -> Array:
+    """A NumPy view of a CPU buffer or DLPack tensor, which keeps its memory alive."""
+    if isinstance(tensor, np.ndarray | np.generic):
+        return np.asarray(tensor)
+    try:
+        if hasattr(tensor, "__dlpack__"):
+            # torch exports no tensor that requires a gradient.
+            return np.from_dlpack(tensor.detach() if hasattr(tensor, "detach") else tensor)
+        return np.asarray(memoryview(tensor))
+    except (BufferError, RuntimeError, TypeError, ValueError) as cause:
+        raise InvalidArgument(
+            f"{role} {name!r} must be a float32 array in CPU memory, "
+            f"not this {type(tensor).__name__}: {cause}"
+        ) from None
+
+
+def as_parameter(tensor: Any, name: str) -> Array:
+    array = as_array(tensor, "parameter", name)
+    if not array.flags.writeable:
+        raise InvalidArgument(f"parameter {name!r} is read-only; pass a writable copy")
+    return array
+
+
+def shape_of(tensor: Any, name: str) -> tuple[int, ...]:
+    """The shape of a tensor, or the shape that is given in its place."""
+    shape = getattr(tensor, "shape", tensor)
+    try:
+        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    except TypeError:
+        raise InvalidArgument(f"the shape of {name!r} must be integers, not {shape!r}") from None
+    if not all(0 <= size <= np.iinfo(np.intp).max for size in sizes):
+        raise InvalidArgument(f"the shape of {name!r} is out of range: {sizes}")
+    return sizes
+
+
+class TensorTable:
+    """An array of fstep_tensor, and the names, sizes and strides that it points at.
+
+    It does not keep the tensors themselves alive. Given shapes instead of arrays, it describes
+    row-major float32 tensors that have no data yet.
+    """
+
+    def __init__(self, role: str, names: Sequence[str], tensors: Sequence[Array | tuple[int, ...]]):
+        self.role = role
+        self.names = list(names)
+        self.count = len(names)
+        self.cdata = ffi.new("fstep_tensor[]", self.count or 1)
+        self._layouts = [
+            (np.dtype(np.float32), t, ()) if isinstance(t, tuple) else (t.dtype, t.shape, t.strides)
+            for t in tensors
+        ]
+        encoded = [encode_name(name) for name in names]
+        self._text = ffi.new("char[]", b"\0".join(encoded))
+        self._axes = ffi.new("ptrdiff_t[]", [n for _, a, b in self._layouts for n in a + b] or 1)
+        text, sizes, strides = self._text, ffi.cast("size_t *", self._axes), self._axes
+        at = 0
+        for index, (dtype, shape, steps) in enumerate(self._layouts):
+            self.cdata[index] = (
+                text,
+                ffi.NULL,
+                DTYPES.get(dtype, lib.FSTEP_OTHER_DTYPE),
+                len(shape),
+                sizes + at,
+                strides + (at + len(shape)) if steps else ffi.NULL,
+            )
+            text += len(encoded[index]) + 1
+            at += len(shape) + len(steps)
+        #: The `data` field of every entry. Assign to it to point the table at other memory.
+        self.addresses: NDArray[np.uintp] = np.ndarray(
+            self.count,
+            np.uintp,
+            ffi.buffer(self.cdata),
+            ffi.offsetof("fstep_tensor", "data"),
+            ffi.sizeof("fstep_tensor"),
+        )
+        self.addresses[:] = [0 if isinstance(t, tuple) else address_of(t) for t in tensors]
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [shape for _, shape, _ in self._layouts]
+
+    def describe(self, name: str, reason: int) -> str:
+        """The subject of an error's sentence."""
+        if name not in self.names and reason != lib.FSTEP_BAD_NAME:
+            return name
+        subject = f"{self.role} {name[:200]!r}"
+        if reason in _SHOWS_LAYOUT:
+            dtype, shape, _ = self._layouts[self.names.index(name)]
+            subject += f" ({dtype}, shape {shape})"
+        return subject
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data

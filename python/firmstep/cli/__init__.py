@@ -1,0 +1,43 @@
+"""The `firmstep` command.
+
+Each subcommand is a module with a one-line docstring, `add_arguments(parser)`, and `run(args)`,
+which returns its result twice: as data for `--json`, and as text.
+"""
+
+import argparse
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+
+from .. import Error, __version__
+
+_COMMANDS: list[str] = []
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="firmstep", description="Train inside a memory budget.")
+    parser.add_argument("--version", action="version", version=f"firmstep {__version__}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        data, text = args.run(args)
+    except (Error, OSError, ModuleNotFoundError) as error:
+        print(f"firmstep: {error}", file=sys.stderr)
+        if args.json:
+            print(json.dumps({"error": type(error).__name__, "message": str(error)}))
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    print(json.dumps(data, indent=2) if args.json else text)
+    return 0
