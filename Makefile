@@ -1,0 +1,46 @@
+# Each target sets up what it needs in .venv. README.md lists the system packages for test-all.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+RUN := PATH="$(CURDIR)/$(BIN):$$PATH"
+CORE := $(shell find runtime/include runtime/src runtime/host -type f) cffi_build.py pyproject.toml
+C_FILES = $(shell git ls-files '*.c' '*.h' '*.inc' '*.cpp' '*.hpp')
+
+BENCHMARKS := numpy_step
+
+.PHONY: demo test test-all lint bench clean
+
+demo: .venv/core
+	$(BIN)/python examples/digits.py
+
+test: .venv/core
+	$(RUN) pytest tests/core
+
+test-all: .venv/core .venv/frameworks
+	$(RUN) pytest tests
+
+lint: .venv/core .venv/frameworks
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+
+bench: .venv/core .venv/frameworks
+	for name in $(BENCHMARKS); do $(RUN) python benchmarks/$$name.py || exit; done
+
+clean:
+	rm -rf .venv* build dist python/firmstep/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# An editable install keeps running the old C until it is installed again.
+.venv/core: $(CORE) | $(BIN)/python
+	$(PIP) --editable '.[test]'
+	touch $@
+
+# torch comes first, so that no other package picks its version.
+.venv/frameworks: pyproject.toml | .venv/core
+	$(PIP) torch==2.13.0
+	$(PIP) --editable '.[all,lint]'
+	touch $@
