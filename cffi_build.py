@@ -48,6 +48,8 @@ class ExtensionHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data["artifacts"].append(build().relative_to(ROOT).as_posix())
+        if version != "editable":  # for firmstep.runtime_path()
+            build_data["force_include"][str(RUNTIME)] = "firmstep/runtime"
         build_data["pure_python"] = False
         build_data["tag"] = f"cp310-abi3-{platform}"
 

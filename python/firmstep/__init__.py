@@ -17,6 +17,7 @@ from ._errors import (
 from ._group import Group
 from ._optimizer import Memory, Optimizer, StepInfo
 from ._plan import Plan, plan
+from ._runtime import runtime_path
 from ._schedules import ConstantSchedule, CosineSchedule, LinearSchedule, Schedule
 from ._settings import backends
 
@@ -47,4 +48,5 @@ __all__ = [
     "file_arena",
     "lowlevel",
     "plan",
+    "runtime_path",
 ]

@@ -328,6 +328,44 @@ void fstep_decode_moment(const fstep_codec *codec, fstep_backend backend, size_t
 
 /* cdef: end */
 
+/* ---- Sizing a static arena ----------------------------------------------------------------- */
+
+/* These are constant expressions. `moments` is 2 for AdamW, 3 with amsgrad, 1 for SGD with momentum
+ * and 0 without. `dtype` is that of the state: FSTEP_FLOAT32, FSTEP_BFLOAT16 or FSTEP_INT8. Names
+ * are measured in bytes, without the terminator. The sums are 64 bits wide on every target. */
+
+/* Enough for `weights` in all, however they are shared among the tensors. */
+#define FSTEP_ARENA_BOUND(groups, tensors, longest_name, weights, moments, dtype)                  \
+    (FSTEP_FIXED_BYTES(groups) + FSTEP_MOMENT_BYTES(weights, dtype) * (moments) +                  \
+     (FSTEP_TENSOR_BYTES(FSTEP_MAX_RANK, longest_name, 1, moments, dtype) + FSTEP_LINE) *          \
+         (tensors))
+
+/* The fixed bytes plus those of each tensor are exactly what fstep_plan gives.
+ * `firmstep plan --c-header` writes that sum for a model. */
+#define FSTEP_FIXED_BYTES(groups)                                                                  \
+    (FSTEP_LINE - 1 + FSTEP_HANDLE_BYTES + 1ULL * FSTEP_GROUP_BYTES * (groups))
+#define FSTEP_TENSOR_BYTES(rank, name_length, weights, moments, dtype)                             \
+    (FSTEP_ROUND_UP(FSTEP_SLOT_BYTES + (sizeof(size_t) + 1) * (rank) + (name_length) + 1, 8) +     \
+     FSTEP_ROUND_UP(FSTEP_MOMENT_BYTES(weights, dtype) * (moments), FSTEP_LINE))
+
+/* The rest serves the macros above, and may change. The core asserts that its records fit. */
+#define FSTEP_MOMENT_BYTES(weights, dtype)                                                         \
+    (((dtype) == FSTEP_FLOAT32) * 4ULL * (weights) +                                               \
+     ((dtype) == FSTEP_BFLOAT16) * 2ULL * (weights) +                                              \
+     ((dtype) == FSTEP_INT8) *                                                                     \
+         ((weights) + FSTEP_ROUND_UP(weights, FSTEP_BLOCK) / FSTEP_BLOCK * 2))
+#define FSTEP_ROUND_UP(size, unit) ((0ULL + (size) + (unit) - 1) / (unit) * (unit))
+#define FSTEP_GROUP_BYTES 112
+#if SIZE_MAX > UINT32_MAX
+#define FSTEP_LINE 64 /* moments start on a cache line */
+#define FSTEP_HANDLE_BYTES 208
+#define FSTEP_SLOT_BYTES 96
+#else
+#define FSTEP_LINE 8
+#define FSTEP_HANDLE_BYTES 128
+#define FSTEP_SLOT_BYTES 52
+#endif
+
 #ifdef __cplusplus
 }
 #endif

@@ -2,17 +2,28 @@
 #ifndef FSTEP_BASE_H
 #define FSTEP_BASE_H
 
-#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__
-#error "firmstep needs IEEE arithmetic to see NaN: compile it without -ffast-math"
+/* The same bits everywhere need plain IEEE arithmetic, whatever flags a user's build passes. */
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) ||             \
+    defined(__RECIPROCAL_MATH__)
+#error "firmstep needs IEEE arithmetic: compile it without -ffast-math or its parts"
+#endif
+#if __FLT_EVAL_METHOD__ == 2
+#error "x87 arithmetic rounds twice: compile firmstep with -msse2 -mfpmath=sse"
+#endif
+_Static_assert(sizeof 0.1 == 8, "compile firmstep without -fsingle-precision-constant");
+
+/* By default both compilers fuse a multiply and an add where the CPU can, and round once less. */
+#ifdef __clang__
+#pragma STDC FP_CONTRACT OFF
+#else
+#pragma GCC optimize("fp-contract=off")
 #endif
 
 #include "firmstep.h"
 
 #if SIZE_MAX > UINT32_MAX
-#define FSTEP_LINE 64  /* moments start on a cache line */
 #define FSTEP_TILE 512 /* values staged on the stack at a time */
 #else
-#define FSTEP_LINE 8
 #define FSTEP_TILE FSTEP_BLOCK
 #endif
 

@@ -1,9 +1,6 @@
 /* Planning, creating and growing an optimizer. */
 #include "optimizer.h"
 
-#define HANDLE_BYTES fstep_round_up(sizeof(fstep_optimizer), FSTEP_RECORD_ALIGN)
-#define GROUP_BYTES fstep_round_up(sizeof(fstep_group), FSTEP_RECORD_ALIGN)
-
 fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *error) {
     if (!optimizer) {
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, "optimizer");
@@ -43,7 +40,7 @@ static fstep_status lay_out(const fstep_config *config, size_t tensors,
         if (tensors > FSTEP_MAX_TENSORS) {
             return fstep_fail(error, FSTEP_TOO_MANY_TENSORS, NULL);
         }
-        layout->fixed = fstep_add(layout->fixed, spec->join ? 0 : GROUP_BYTES);
+        layout->fixed = fstep_add(layout->fixed, spec->join ? 0 : FSTEP_GROUP_BYTES);
         for (size_t t = 0; t < spec->count; ++t) {
             const fstep_tensor *tensor = &spec->tensors[t];
             FSTEP_TRY(fstep_check_shape(tensor, error));
@@ -63,7 +60,7 @@ fstep_status fstep_plan(const fstep_config *config, const fstep_group_spec *grou
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, "layout");
     }
     fstep_config resolved;
-    fstep_layout planned = {.fixed = FSTEP_ARENA_PADDING + HANDLE_BYTES};
+    fstep_layout planned = {.fixed = FSTEP_FIXED_BYTES(0)};
     FSTEP_TRY(resolve(config, &resolved, error));
     FSTEP_TRY(lay_out(&resolved, 0, groups, count, &planned, error));
     *layout = planned;
@@ -92,7 +89,7 @@ static fstep_status check_groups(const fstep_optimizer *optimizer, const fstep_g
 }
 
 static fstep_group *append_group(fstep_optimizer *optimizer, const fstep_hyper *hyper) {
-    fstep_group *group = fstep_arena_take_record(&optimizer->arena, GROUP_BYTES);
+    fstep_group *group = fstep_arena_take_record(&optimizer->arena, FSTEP_GROUP_BYTES);
     group->hyper = *hyper;
     group->progress = (fstep_progress){.lr = fstep_scheduled_lr(hyper, 0)};
     group->next = NULL;
@@ -149,9 +146,9 @@ fstep_status fstep_create(const fstep_config *config, const fstep_group_spec *gr
         return fstep_fail(error, FSTEP_BAD_BACKEND, "backend");
     }
     draft.config.backend = fstep_choose_backend(config->backend);
-    FSTEP_TRY(check_groups(&draft, groups, count, HANDLE_BYTES, error));
+    FSTEP_TRY(check_groups(&draft, groups, count, FSTEP_HANDLE_BYTES, error));
 
-    fstep_optimizer *created = fstep_arena_take_record(&draft.arena, HANDLE_BYTES);
+    fstep_optimizer *created = fstep_arena_take_record(&draft.arena, FSTEP_HANDLE_BYTES);
     *created = draft;
     created->groups_end = &created->groups;
     created->slots_end = &created->slots;

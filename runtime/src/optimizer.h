@@ -78,6 +78,12 @@ struct fstep_optimizer {
     void *parallel_context;
 };
 
+/* The arena charges the sizes in firmstep.h, so that its macros are exact under any ABI. */
+#define FSTEP_FITS(size, bytes) ((size) <= (bytes) && (bytes) % FSTEP_RECORD_ALIGN == 0)
+_Static_assert(FSTEP_FITS(sizeof(fstep_optimizer), FSTEP_HANDLE_BYTES), "update firmstep.h");
+_Static_assert(FSTEP_FITS(sizeof(fstep_group), FSTEP_GROUP_BYTES), "update firmstep.h");
+_Static_assert(offsetof(fstep_slot, sizes) <= FSTEP_SLOT_BYTES, "update firmstep.h");
+
 struct fstep_algorithm {
     fstep_hyper defaults;
     fstep_status (*check)(const fstep_hyper *hyper, fstep_error *error);

@@ -4,7 +4,7 @@
 size_t fstep_slot_bytes(const fstep_tensor *parameter) {
     const size_t axes = parameter->rank * (sizeof(size_t) + sizeof(uint8_t));
     const size_t name = fstep_name_length(parameter->name) + 1;
-    return fstep_round_up(offsetof(fstep_slot, sizes) + axes + name, FSTEP_RECORD_ALIGN);
+    return fstep_round_up(FSTEP_SLOT_BYTES + axes + name, FSTEP_RECORD_ALIGN);
 }
 
 /* The tensor's memory is addressable, and clear of all that a step writes. */
