@@ -1,4 +1,4 @@
-#define _POSIX_C_SOURCE 200809L
+#define _GNU_SOURCE
 
 #include "firmstep_threads.h"
 
@@ -8,40 +8,57 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
 enum {
-    MAX_WORKERS = 63,
+    MAX_THREADS = 64,
     SPIN_NANOSECONDS = 100000 /* bridges the two passes of a step; about the cost of a wake-up */
 };
+
+/* Each thread has its own stretch of the tasks, so that it meets the same data at every step, in
+ * its own cache. It helps with the others' only when its own is done. */
+typedef struct member {
+    _Alignas(64) atomic_size_t unclaimed;
+    size_t end;
+    fstep_pool *pool;
+    pthread_t thread;
+} member;
 
 struct fstep_pool {
     /* The job. A thread reads it only while it holds one of the job's tasks. */
     fstep_task task;
     void *argument;
-    size_t count;
     fenv_t float_mode;
-    atomic_size_t unclaimed, unfinished;
+    atomic_size_t unfinished;
+    atomic_uint jobs;
 
     atomic_bool stopping;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
     pid_t owner; /* the process in which the workers run */
-    size_t wanted, started;
-    pthread_t workers[MAX_WORKERS];
+    int caller_cpu;
+    size_t threads, started; /* both count the caller */
+    member members[];
 };
 
-static void take_tasks(fstep_pool *pool, bool is_worker) {
-    size_t left = pool->unclaimed;
-    while (left) {
-        if (atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1)) {
-            if (is_worker) {
-                fesetenv(&pool->float_mode); /* round and flush as the caller does */
+static void take_tasks(fstep_pool *pool, size_t self) {
+    for (size_t turn = 0; turn < pool->threads; ++turn) {
+        member *owner = &pool->members[(self + turn) % pool->threads];
+        size_t done = 0;
+        for (size_t left = owner->unclaimed; left;) {
+            if (atomic_compare_exchange_weak(&owner->unclaimed, &left, left - 1)) {
+                if (self && !done) {
+                    fesetenv(&pool->float_mode); /* round and flush as the caller does */
+                }
+                pool->task(pool->argument, owner->end - left);
+                ++done;
+                left = owner->unclaimed;
             }
-            pool->task(pool->argument, pool->count - left);
-            --pool->unfinished;
-            left = pool->unclaimed;
+        }
+        if (done) {
+            pool->unfinished -= done;
         }
     }
 }
@@ -52,22 +69,21 @@ static int64_t now(void) {
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static bool is_needed(fstep_pool *pool) { return pool->unclaimed || pool->stopping; }
-
-static void wait_until_needed(fstep_pool *pool) {
+static void wait_for_job(fstep_pool *pool, unsigned last) {
     for (const int64_t deadline = now() + SPIN_NANOSECONDS; now() < deadline;) {
-        if (is_needed(pool)) {
+        if (pool->jobs != last) {
             return;
         }
     }
     pthread_mutex_lock(&pool->mutex);
-    while (!is_needed(pool)) {
+    while (pool->jobs == last) {
         pthread_cond_wait(&pool->wake, &pool->mutex);
     }
     pthread_mutex_unlock(&pool->mutex);
 }
 
 static void wake_workers(fstep_pool *pool) {
+    ++pool->jobs;
     /* Once the mutex has been free, each worker is either asleep or yet to look for work. */
     pthread_mutex_lock(&pool->mutex);
     pthread_mutex_unlock(&pool->mutex);
@@ -75,10 +91,11 @@ static void wake_workers(fstep_pool *pool) {
 }
 
 static void *work(void *argument) {
-    fstep_pool *pool = argument;
-    while (!pool->stopping) {
-        take_tasks(pool, true);
-        wait_until_needed(pool);
+    member *self = argument;
+    fstep_pool *pool = self->pool;
+    for (unsigned job = pool->jobs; !pool->stopping; job = pool->jobs) {
+        take_tasks(pool, (size_t)(self - pool->members));
+        wait_for_job(pool, job);
     }
     return NULL;
 }
@@ -86,23 +103,47 @@ static void *work(void *argument) {
 /* A forked child inherits no workers, and perhaps a mutex that one of them held. */
 static void start_workers(fstep_pool *pool) {
     pool->owner = getpid();
-    pool->started = 0;
+    pool->caller_cpu = -1;
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->wake, NULL);
     sigset_t all, before; /* signals are for the program's own threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    while (pool->started < pool->wanted &&
-           pthread_create(&pool->workers[pool->started], NULL, work, pool) == 0) {
-        ++pool->started;
+    for (pool->started = 1; pool->started < pool->threads; ++pool->started) {
+        member *worker = &pool->members[pool->started];
+        worker->pool = pool;
+        if (pthread_create(&worker->thread, NULL, work, worker) != 0) {
+            break;
+        }
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
+/* Linux tends to wake a thread on its waker's CPU, where it is of no help for milliseconds. */
+static void keep_workers_off_this_cpu(fstep_pool *pool) {
+#ifdef __linux__
+    const int cpu = sched_getcpu();
+    cpu_set_t others;
+    if (cpu < 0 || cpu == pool->caller_cpu || sched_getaffinity(0, sizeof others, &others) != 0) {
+        return;
+    }
+    pool->caller_cpu = cpu;
+    CPU_CLR((size_t)cpu, &others);
+    for (size_t i = 1; i < pool->started; ++i) { /* refused, harmlessly, if no CPU is left */
+        pthread_setaffinity_np(pool->members[i].thread, sizeof others, &others);
+    }
+#else
+    (void)pool;
+#endif
+}
+
 fstep_pool *fstep_pool_create(size_t threads) {
-    fstep_pool *pool = calloc(1, sizeof *pool);
-    if (pool && threads) {
-        pool->wanted = threads > MAX_WORKERS ? MAX_WORKERS : threads - 1;
+    threads = threads < 1 ? 1 : threads > MAX_THREADS ? MAX_THREADS : threads;
+    const size_t bytes = sizeof(fstep_pool) + threads * sizeof(member);
+    fstep_pool *pool = aligned_alloc(_Alignof(fstep_pool), bytes);
+    if (pool) {
+        memset(pool, 0, bytes);
+        pool->threads = threads;
     }
     return pool;
 }
@@ -111,8 +152,8 @@ void fstep_pool_destroy(fstep_pool *pool) {
     if (pool && pool->owner == getpid()) {
         pool->stopping = true;
         wake_workers(pool);
-        while (pool->started) {
-            pthread_join(pool->workers[--pool->started], NULL);
+        while (--pool->started) {
+            pthread_join(pool->members[pool->started].thread, NULL);
         }
         pthread_cond_destroy(&pool->wake);
         pthread_mutex_destroy(&pool->mutex);
@@ -125,15 +166,19 @@ void fstep_pool_for(void *context, fstep_task task, void *argument, size_t count
     if (pool->owner != getpid()) {
         start_workers(pool);
     }
+    keep_workers_off_this_cpu(pool);
     pool->task = task;
     pool->argument = argument;
-    pool->count = count;
     fegetenv(&pool->float_mode);
     pool->unfinished = count;
-    pool->unclaimed = count;
+    for (size_t i = 0; i < pool->threads; ++i) {
+        member *owner = &pool->members[i];
+        owner->end = count * (i + 1) / pool->threads;
+        owner->unclaimed = owner->end - count * i / pool->threads;
+    }
     wake_workers(pool);
     /* The caller works too, and waits for tasks, never for a worker that is slow to wake. */
-    take_tasks(pool, false);
+    take_tasks(pool, 0);
     while (pool->unfinished) {
         sched_yield();
     }

@@ -261,7 +261,7 @@ fstep_status fstep_check_gradients(fstep_optimizer *optimizer, const fstep_tenso
 float fstep_clip_factor(double max_grad_norm, double sum_of_squares);
 
 /* Must call task(argument, i) once for each i below `count`, on any threads, and then return.
- * Starting the tasks in rising order is fastest. Only large steps use it. */
+ * Only large steps use it. It is fastest if a thread gets the same stretch of tasks every time. */
 typedef void (*fstep_task)(void *argument, size_t index);
 typedef void (*fstep_parallel_for)(void *context, fstep_task task, void *argument, size_t count);
 

@@ -57,6 +57,5 @@ static void measure_share(const fstep_optimizer *optimizer, fstep_share *share) 
 }
 
 fstep_tally fstep_measure(const fstep_optimizer *optimizer) {
-    static const fstep_pass pass = {.visit = measure_share};
-    return fstep_run_pass(optimizer, &pass);
+    return fstep_run_pass(optimizer, measure_share);
 }

@@ -62,7 +62,8 @@ typedef struct fstep_pending {
     float clip_factor;
 } fstep_pending;
 
-typedef struct fstep_pass fstep_pass;
+typedef struct fstep_share fstep_share;
+typedef void fstep_pass(const fstep_optimizer *optimizer, fstep_share *share);
 
 struct fstep_optimizer {
     fstep_config config;
@@ -73,7 +74,7 @@ struct fstep_optimizer {
     fstep_slot *roots[FSTEP_TREES];
     size_t slot_count;
     /* A pointer, so that a program without threads links no code for them. */
-    fstep_tally (*run_in_parallel)(const fstep_optimizer *optimizer, const fstep_pass *pass);
+    fstep_tally (*run_in_parallel)(const fstep_optimizer *optimizer, fstep_pass *pass);
     fstep_parallel_for parallel_for;
     void *parallel_context;
 };

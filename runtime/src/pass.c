@@ -35,14 +35,14 @@ static fstep_share share_after(const fstep_optimizer *optimizer, fstep_run run) 
     return (fstep_share){run, even > MIN_SHARE ? even : MIN_SHARE, NOTHING};
 }
 
-fstep_tally fstep_run_pass(const fstep_optimizer *optimizer, const fstep_pass *pass) {
+fstep_tally fstep_run_pass(const fstep_optimizer *optimizer, fstep_pass *pass) {
     if (optimizer->parallel_for && optimizer->pending.weights >= MIN_PARALLEL) {
         return optimizer->run_in_parallel(optimizer, pass);
     }
     fstep_tally total = NOTHING;
     for (fstep_share share = {.run.slot = optimizer->slots}; share.run.slot;) {
         share = share_after(optimizer, share.run);
-        pass->visit(optimizer, &share);
+        pass(optimizer, &share);
         fstep_merge(&total, share.tally);
     }
     return total;
@@ -50,32 +50,31 @@ fstep_tally fstep_run_pass(const fstep_optimizer *optimizer, const fstep_pass *p
 
 typedef struct job {
     const fstep_optimizer *optimizer;
-    const fstep_pass *pass;
-    size_t count;
+    fstep_pass *pass;
     fstep_share shares[MAX_SHARES];
 } job;
 
 static void visit_share(void *argument, size_t index) {
     job *work = argument;
-    fstep_share *shared = &work->shares[work->pass->backwards ? work->count - 1 - index : index];
-    fstep_share share = *shared; /* its neighbours' cache lines belong to other threads */
-    work->pass->visit(work->optimizer, &share);
-    shared->tally = share.tally;
+    fstep_share share =
+        work->shares[index]; /* its neighbours' cache lines belong to other threads */
+    work->pass(work->optimizer, &share);
+    work->shares[index].tally = share.tally;
 }
 
-static fstep_tally run_in_parallel(const fstep_optimizer *optimizer, const fstep_pass *pass) {
+static fstep_tally run_in_parallel(const fstep_optimizer *optimizer, fstep_pass *pass) {
     job work;
     work.optimizer = optimizer;
     work.pass = pass;
-    work.count = 0;
+    size_t count = 0;
     for (fstep_share share = {.run.slot = optimizer->slots}; share.run.slot;) {
-        share = work.shares[work.count++] = share_after(optimizer, share.run);
+        share = work.shares[count++] = share_after(optimizer, share.run);
         while (fstep_next_run(&share)) {
         }
     }
-    optimizer->parallel_for(optimizer->parallel_context, visit_share, &work, work.count);
+    optimizer->parallel_for(optimizer->parallel_context, visit_share, &work, count);
     fstep_tally total = NOTHING;
-    for (size_t i = 0; i < work.count; ++i) {
+    for (size_t i = 0; i < count; ++i) {
         fstep_merge(&total, work.shares[i].tally);
     }
     return total;

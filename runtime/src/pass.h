@@ -16,21 +16,16 @@ typedef struct fstep_run {
     size_t begin, end;
 } fstep_run;
 
-typedef struct fstep_share {
+struct fstep_share {
     fstep_run run;
     size_t quota; /* weights still to visit */
     fstep_tally tally;
-} fstep_share;
-
-struct fstep_pass {
-    void (*visit)(const fstep_optimizer *optimizer, fstep_share *share);
-    bool backwards; /* a hint for large steps: start with the last share */
 };
 
 /* Moves `share->run` on, until the share is used up. */
 bool fstep_next_run(fstep_share *share);
 void fstep_merge(fstep_tally *total, fstep_tally part);
-fstep_tally fstep_run_pass(const fstep_optimizer *optimizer, const fstep_pass *pass);
+fstep_tally fstep_run_pass(const fstep_optimizer *optimizer, fstep_pass *pass);
 
 /* Points at `count` gradients from `begin` on: in place if they are dense, or else in `tile`. */
 static inline const float *fstep_read_gradient(const fstep_slot *slot, size_t begin, size_t count,

@@ -77,8 +77,4 @@ static void update_share(const fstep_optimizer *optimizer, fstep_share *share) {
     }
 }
 
-void fstep_update(const fstep_optimizer *optimizer) {
-    /* The gradients that the check pass read last are still in the cache. */
-    static const fstep_pass pass = {.visit = update_share, .backwards = true};
-    fstep_run_pass(optimizer, &pass);
-}
+void fstep_update(const fstep_optimizer *optimizer) { fstep_run_pass(optimizer, update_share); }

@@ -99,36 +99,50 @@ FSTEP_INLINE size_t block_length(size_t remaining) {
     return remaining >= FSTEP_BLOCK ? FSTEP_BLOCK : LANES > 1 ? 0 : remaining;
 }
 
-TARGET void NAME(decode_int8)(const uint8_t *encoded, size_t count, bool is_signed, float *values) {
-    for (size_t length; (length = block_length(count)) != 0; count -= length) {
-        prefetch(encoded, 2 * FSTEP_TILE);
-        if (is_signed) { /* one copy for each constant */
-            decode_block(encoded, length, true, values);
-        } else {
-            decode_block(encoded, length, false, values);
-        }
-        encoded += FSTEP_INT8_HEADER + length;
-        values += length;
+FSTEP_INLINE size_t decode_blocks(const uint8_t *block, size_t count, bool is_signed,
+                                  float *values) {
+    size_t i = 0;
+    for (size_t length; (length = block_length(count - i)) != 0; i += length) {
+        prefetch(block, 2 * FSTEP_TILE);
+        decode_block(block, length, is_signed, values + i);
+        block += FSTEP_INT8_HEADER + length;
     }
-    if (LANES > 1 && count) {
-        fstep_decode_int8_scalar(encoded, count, is_signed, values);
+    return i;
+}
+
+FSTEP_INLINE size_t encode_blocks(const float *values, size_t count, bool is_signed,
+                                  fstep_dither dither, uint8_t *block) {
+    words noise = first_noise(dither);
+    size_t i = 0;
+    for (size_t length; (length = block_length(count - i)) != 0; i += length) {
+        encode_block(values + i, length, is_signed, noise, dither.stride, block);
+        block += FSTEP_INT8_HEADER + length;
+        noise += FSTEP_BLOCK * dither.stride;
+    }
+    return i;
+}
+
+FSTEP_INLINE size_t bytes_of_blocks(size_t count) {
+    return count + count / FSTEP_BLOCK * FSTEP_INT8_HEADER;
+}
+
+/* Vector backends get a loop for each value of `is_signed`. The scalar one stays small. */
+TARGET void NAME(decode_int8)(const uint8_t *encoded, size_t count, bool is_signed, float *values) {
+    const size_t done = LANES > 1 && is_signed ? decode_blocks(encoded, count, true, values)
+                                               : decode_blocks(encoded, count, is_signed, values);
+    if (LANES > 1 && done < count) {
+        fstep_decode_int8_scalar(encoded + bytes_of_blocks(done), count - done, is_signed,
+                                 values + done);
     }
 }
 
 TARGET void NAME(encode_int8)(const float *values, size_t count, bool is_signed,
                               fstep_dither dither, uint8_t *encoded) {
-    words noise = first_noise(dither);
-    size_t i = 0;
-    for (size_t length; (length = block_length(count - i)) != 0; i += length) {
-        if (is_signed) {
-            encode_block(values + i, length, true, noise, dither.stride, encoded);
-        } else {
-            encode_block(values + i, length, false, noise, dither.stride, encoded);
-        }
-        encoded += FSTEP_INT8_HEADER + length;
-        noise += FSTEP_BLOCK * dither.stride;
-    }
-    if (LANES > 1 && i < count) {
-        fstep_encode_int8_scalar(values + i, count - i, is_signed, skip(dither, i), encoded);
+    const size_t done = LANES > 1 && is_signed
+                            ? encode_blocks(values, count, true, dither, encoded)
+                            : encode_blocks(values, count, is_signed, dither, encoded);
+    if (LANES > 1 && done < count) {
+        fstep_encode_int8_scalar(values + done, count - done, is_signed, skip(dither, done),
+                                 encoded + bytes_of_blocks(done));
     }
 }

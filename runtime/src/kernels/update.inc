@@ -1,7 +1,7 @@
 /* The formulas: sum of squares, AdamW and SGD. */
 
 enum {
-    AHEAD = 1024
+    AHEAD = 2048
 };
 
 /* Element i goes to sums[i % FSTEP_SUMS]. */
@@ -12,7 +12,7 @@ TARGET void NAME(add_squares)(const float *values, size_t count, float sums[FSTE
         partial[k] = load(sums + k * LANES);
     }
     for (; count >= FSTEP_SUMS; count -= FSTEP_SUMS, values += FSTEP_SUMS) {
-        prefetch(values, 4 * AHEAD);
+        prefetch(values, 8 * AHEAD);
 #pragma GCC unroll 16
         for (size_t k = 0; k < FSTEP_SUMS / LANES; ++k) {
             const floats x = load(values + k * LANES);
