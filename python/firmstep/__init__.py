@@ -19,6 +19,7 @@ from ._optimizer import Memory, Optimizer, StepInfo
 from ._plan import Plan, plan
 from ._runtime import runtime_path
 from ._schedules import ConstantSchedule, CosineSchedule, LinearSchedule, Schedule
+from ._session import Footprint, Session
 from ._settings import backends
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "ConstantSchedule",
     "CosineSchedule",
     "Error",
+    "Footprint",
     "Group",
     "InvalidArgument",
     "InvalidExternalData",
@@ -42,6 +44,7 @@ __all__ = [
     "Optimizer",
     "Plan",
     "Schedule",
+    "Session",
     "Status",
     "StepInfo",
     "backends",

@@ -27,6 +27,7 @@ class Handle:
     ) -> None:
         self.lock: Any = threading.RLock()
         self._borrowed = buffer is not None
+        self.capped = self._borrowed or budget is not None
         self._may_be_shared = _is_mapped(buffer)
         if self._borrowed:
             self.arena = borrowed_arena(buffer)[:budget]

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ._errors import MemoryAllocationFailed, call
-from ._settings import ALGORITHMS, CODECS, Algorithm, choose
+from ._settings import ALGORITHMS, CODECS, Algorithm, at_least, choose
 from ._sizes import format_shortfall, format_size
 from ._specs import GroupSpecs, as_groups
 from ._tensors import Tensors, shape_of
@@ -29,6 +29,8 @@ class Plan:
     fixed_bytes: int
     """The handle, the groups and room to align."""
     _specs: GroupSpecs = field(repr=False, compare=False)
+    accumulation_bytes: int = 0
+    """The sum of gradients, for a `Session` that accumulates."""
 
     @property
     def tensors(self) -> int:
@@ -43,6 +45,8 @@ class Plan:
         rows, rest = tensors[:_LISTED], tensors[_LISTED:]
         if rest:
             rows.append((f"{len(rest):,} more tensors", "", sum(row[2] for row in rest)))
+        if self.accumulation_bytes:
+            rows.append(("sum of gradients", "", self.accumulation_bytes))
         rows += [
             ("names and shapes", "", self.metadata_bytes),
             ("handle and groups", "", self.fixed_bytes),
@@ -93,12 +97,18 @@ def plan_for(algorithm: str, state_dtype: str, specs: GroupSpecs) -> Plan:
 
 
 def plan(
-    params: Tensors, algorithm: str = "adamw", *, state_dtype: str = "float32", **settings: Any
+    params: Tensors,
+    algorithm: str = "adamw",
+    *,
+    state_dtype: str = "float32",
+    accumulate: int = 1,
+    **settings: Any,
 ) -> Plan:
     """What `algorithm` ("adamw" or "sgd") needs for `params`: that budget works, one less fails.
 
     `params` is what the optimizer takes, and a shape may stand for each tensor. `settings` are its
-    hyperparameters; of them, `amsgrad` and `momentum` change the size.
+    hyperparameters; of them, `amsgrad` and `momentum` change the size. An `accumulate` above one
+    adds the buffer that a `Session` with that setting needs.
 
     >>> need = plan({"w": (10, 64), "b": (10,)}, "adamw")
     >>> need.weights, need.state_bytes
@@ -106,9 +116,16 @@ def plan(
     """
     algorithm = algorithm.lower() if isinstance(algorithm, str) else algorithm
     chosen = choose("algorithm", algorithm, ALGORITHMS)
-    return plan_for(
+    need = plan_for(
         algorithm, state_dtype, GroupSpecs(chosen, as_groups(params), settings, shape_of)
     )
+    sums = sum_bytes(need.weights) if at_least(1, "accumulate", accumulate) > 1 else 0
+    return replace(need, nbytes=need.nbytes + sums, accumulation_bytes=sums)
+
+
+def sum_bytes(weights: int) -> int:
+    """What fstep_reserve_sums takes from the arena."""
+    return -(-4 * weights // 64) * 64
 
 
 def choices(need: Plan) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Translates settings between Python and C. The core checks their ranges."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -70,6 +71,12 @@ def number(setting: str, value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise InvalidArgument(f"{setting} must be a number, not {value!r}")
+
+
+def at_least(minimum: int, name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InvalidArgument(f"{name} must be an integer of at least {minimum}, not {value!r}")
+    return int(value)
 
 
 def flag(setting: str, value: object) -> bool:

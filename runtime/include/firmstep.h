@@ -223,6 +223,11 @@ fstep_status fstep_add_groups(fstep_optimizer *optimizer, const fstep_group_spec
 /* Reserves all deferred state. */
 fstep_status fstep_allocate_state(fstep_optimizer *optimizer, fstep_error *error);
 
+/* Lends `count` floats of the arena, uninitialised, in which to add up gradients. They cost their
+ * size rounded up to 64 bytes. Later calls give the same memory, unless they ask for more. */
+fstep_status fstep_reserve_sums(fstep_optimizer *optimizer, size_t count, float **sums,
+                                fstep_error *error);
+
 /* Follows the named parameter to new memory of the same shape and layout. */
 fstep_status fstep_move_parameter(fstep_optimizer *optimizer, const fstep_tensor *parameter,
                                   fstep_error *error);

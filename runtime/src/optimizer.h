@@ -73,6 +73,7 @@ struct fstep_optimizer {
     fstep_slot *slots, **slots_end;
     fstep_slot *roots[FSTEP_TREES];
     size_t slot_count;
+    fstep_extent sums; /* the part of the arena that is lent to the caller */
     /* A pointer, so that a program without threads links no code for them. */
     fstep_tally (*run_in_parallel)(const fstep_optimizer *optimizer, fstep_pass *pass);
     fstep_parallel_for parallel_for;

@@ -13,7 +13,8 @@ fstep_status fstep_check_placement(const fstep_optimizer *optimizer, const fstep
     fstep_extent extent;
     FSTEP_TRY(fstep_check_memory(tensor, &extent, error));
     const uintptr_t arena = (uintptr_t)optimizer->arena.buffer;
-    if (extent.high > arena && extent.low < arena + optimizer->arena.size) {
+    const bool lent = extent.low >= optimizer->sums.low && extent.high <= optimizer->sums.high;
+    if (!lent && extent.high > arena && extent.low < arena + optimizer->arena.size) {
         return fstep_fail(error, FSTEP_OVERLAPS_ARENA, tensor->name);
     }
     if (fstep_find_overlap(optimizer, extent)) {

@@ -46,6 +46,22 @@ void fstep_clear_state_since(const fstep_optimizer *optimizer, fstep_mark mark) 
     __builtin_memset(mark.low, 0, (size_t)(optimizer->arena.free.low - mark.low));
 }
 
+fstep_status fstep_reserve_sums(fstep_optimizer *optimizer, size_t count, float **sums,
+                                fstep_error *error) {
+    FSTEP_TRY(fstep_check_idle(optimizer, error));
+    if (!sums) {
+        return fstep_fail(error, FSTEP_NULL_ARGUMENT, "sums");
+    }
+    const size_t bytes = fstep_round_up(fstep_mul(count, sizeof(float)), FSTEP_LINE);
+    if (bytes > optimizer->sums.high - optimizer->sums.low) {
+        FSTEP_TRY(fstep_arena_check(&optimizer->arena, bytes, error));
+        const uintptr_t low = (uintptr_t)fstep_arena_take_moments(&optimizer->arena, bytes);
+        optimizer->sums = (fstep_extent){low, low + bytes};
+    }
+    *sums = (float *)optimizer->sums.low;
+    return FSTEP_OK;
+}
+
 fstep_status fstep_allocate_state(fstep_optimizer *optimizer, fstep_error *error) {
     FSTEP_TRY(fstep_check_idle(optimizer, error));
     const fstep_mark mark = optimizer->arena.free;

@@ -1,0 +1,76 @@
+"""The mean of several batches' gradients, kept inside the optimizer's budget."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ._errors import MemoryAllocationFailed
+from ._gradients import present
+from ._optimizer import Optimizer
+from ._plan import sum_bytes
+from ._sizes import format_shortfall, format_size
+from ._tensors import Array
+from .lowlevel import ffi, lib
+
+
+class Accumulator:
+    """Covers the parameters that the optimizer has when this is made."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        parameters = optimizer.params
+        weights = sum(value.size for value in parameters.values())
+        self.nbytes = sum_bytes(weights)
+        self.in_arena = optimizer._handle.capped
+        memory = self._reserve(weights) if self.in_arena else np.empty(weights, np.float32)
+        memory.fill(0)  # has the system hand over its pages now
+        parts = np.split(memory, np.cumsum([value.size for value in parameters.values()]))
+        self._sums = {
+            name: part.reshape(value.shape)
+            for (name, value), part in zip(parameters.items(), parts, strict=False)
+        }
+        self._started: dict[str, Array] = {}
+        self.batches = 0
+
+    def _reserve(self, weights: int) -> Array:
+        handle, sums = self._optimizer._handle, ffi.new("float **")
+        try:
+            handle.call(lib.fstep_reserve_sums, weights, sums)
+        except MemoryAllocationFailed as failure:
+            needed, budget = format_shortfall(failure.required, failure.available)
+            raise MemoryAllocationFailed(
+                f"accumulating gradients takes {format_size(self.nbytes)} more, {needed} in all, "
+                f"but the budget is {budget}. Raise the budget or use accumulate=1",
+                failure.required,
+                failure.available,
+            ) from None
+        return handle.bytes_at(sums[0], 4 * weights).view(np.float32)
+
+    def add(self, gradients: Mapping[str, Any]) -> None:
+        """Refuses what a step would, before NumPy can cast or broadcast it."""
+        optimizer = self._optimizer
+        with optimizer._handle.lock:
+            table, _alive = optimizer._describe(gradients)
+            check = lib.fstep_check_gradients
+            optimizer._handle.call(check, table.cdata, table.count, describe=table.describe)
+        with np.errstate(all="ignore"):  # bad numbers are for the step to judge
+            for name, gradient in zip(*present(gradients), strict=True):
+                if name in self._started:
+                    self._started[name] += gradient
+                else:
+                    self._started[name] = self._sums[name]
+                    self._started[name][...] = gradient
+        self.batches += 1
+
+    def take_mean(self) -> dict[str, Array]:
+        """Leaves out a parameter that had no gradient in any batch. The next sum starts afresh."""
+        mean, batches = self._started, self.batches
+        self.clear()
+        with np.errstate(all="ignore"):
+            for total in mean.values():
+                total /= batches
+        return mean
+
+    def clear(self) -> None:
+        self._started, self.batches = {}, 0

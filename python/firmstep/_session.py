@@ -1,0 +1,170 @@
+"""Joins a module, which computes gradients, to an optimizer, which applies them."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from ._accumulator import Accumulator
+from ._batches import Batches
+from ._errors import InvalidArgument
+from ._fit import fit
+from ._gradients import by_name
+from ._optimizer import Optimizer
+from ._settings import at_least, flag
+from ._sizes import format_size
+from ._tensors import Tensors, address_of, as_array, named
+
+
+class Module(Protocol):
+    """What a session needs of a model. It also uses these members, where they exist:
+
+    - `evaluate(*batch) -> loss`: a forward pass in evaluation mode.
+    - `gradients`: the mapping that `forward_backward` returns, if its arrays never change.
+    - `buffers`: other arrays that training changes, by name. Checkpoints include them.
+    - `batch_size`: the only one that it takes.
+    - `planned_bytes`: the engine's memory, parameters and gradients included.
+    """
+
+    @property
+    def parameters(self) -> Mapping[str, Any]: ...
+
+    def forward_backward(self, *batch: Any) -> tuple[Any, Tensors]: ...
+
+
+class Footprint(NamedTuple):
+    """In bytes. `str(footprint)` is a table."""
+
+    parameters: int
+    engine: int | None
+    """Its planned memory, parameters included, or None if it does not tell."""
+    optimizer: int
+    accumulation: int
+
+    @property
+    def total(self) -> int:
+        """Without an engine's figure, this leaves out activations and gradients."""
+        engine = self.parameters if self.engine is None else self.engine
+        return engine + self.optimizer + self.accumulation
+
+    def __str__(self) -> str:
+        rows = {"parameters": self.parameters}
+        if self.engine is not None:
+            rows["rest of the engine"] = self.engine - self.parameters
+        rows["optimizer"] = self.optimizer
+        if self.accumulation:
+            rows["sum of gradients"] = self.accumulation
+        rows["total" if self.engine is not None else "total, without the engine"] = self.total
+        return "\n".join(f"{name:26}{n:>15,} B{format_size(n):>12}" for name, n in rows.items())
+
+
+class Session:
+    """Trains those of a module's parameters that the optimizer has.
+
+    With `accumulate` above one, each step applies the mean gradient of that many batches. Their
+    sum is reserved now, inside the optimizer's budget if it has one.
+    """
+
+    def __init__(self, module: Module, optimizer: Optimizer, *, accumulate: int = 1) -> None:
+        if not (hasattr(module, "parameters") and hasattr(module, "forward_backward")):
+            raise InvalidArgument(
+                f"a module has `parameters` and `forward_backward`, unlike {type(module).__name__}"
+            )
+        self.module = module
+        self.optimizer = optimizer
+        self.accumulate = at_least(1, "accumulate", accumulate)
+        self._sum: Accumulator | None = None
+        self._trained = 0
+        self._follow_optimizer()
+
+    def _follow_optimizer(self) -> None:
+        """Called again whenever the optimizer has gained parameters."""
+        trained = self.optimizer.params
+        self._parameters = {
+            name: as_array(value, "parameter", name)
+            for name, value in named(self.module.parameters, "parameter")
+        }
+        for name, value in trained.items():
+            own = self._parameters.get(name)
+            if own is None or (own.size and address_of(own) != address_of(value)):
+                raise InvalidArgument(
+                    f"the optimizer's parameter {name!r} is not the module's, so the module would "
+                    "never learn; build the optimizer from module.parameters"
+                )
+        if self.accumulate > 1:
+            self._sum = Accumulator(self.optimizer)
+        self._frozen = self._parameters.keys() - trained.keys()
+        self._trained = len(trained)
+        self._fixed = getattr(self.module, "gradients", None)
+        self._binding: object = ()  # equals no binding of the optimizer's
+
+    def train_step(self, *batch: Any) -> float:
+        """Runs a batch forward and backward, steps if one is due, and returns the batch's loss."""
+        optimizer = self.optimizer
+        if len(optimizer._params) != self._trained and not self.pending_batches:
+            self._follow_optimizer()
+        result, gradients = self.module.forward_backward(*batch)
+        loss = float(result)
+        if self._sum:
+            self._sum.add(self._without_frozen(gradients))
+            if self._sum.batches == self.accumulate:
+                self.flush()
+        elif gradients is self._fixed and gradients is not None:
+            if optimizer._bound is not self._binding:
+                optimizer.bind(self._without_frozen(gradients))
+                self._binding = optimizer._bound
+            optimizer.step()
+        elif type(gradients) is dict and not self._frozen:
+            optimizer.step(gradients)
+        else:
+            optimizer.step(self._without_frozen(gradients))
+        return loss
+
+    def _without_frozen(self, gradients: Tensors) -> dict[str, Any]:
+        given = by_name(gradients, self._parameters)
+        return {name: value for name, value in given.items() if name not in self._frozen}
+
+    @property
+    def pending_batches(self) -> int:
+        """How many batches have been accumulated since the last step."""
+        return self._sum.batches if self._sum else 0
+
+    def flush(self) -> None:
+        """Steps now with the mean of any pending batches. They are gone even if it is refused."""
+        if self._sum and self._sum.batches:
+            self.optimizer.step(self._sum.take_mean())
+
+    def eval_step(self, *batch: Any) -> float:
+        """The loss of a batch, with no update."""
+        evaluate = getattr(self.module, "evaluate", None)
+        return float(evaluate(*batch) if evaluate else self.module.forward_backward(*batch)[0])
+
+    def fit(
+        self,
+        *data: Any,
+        epochs: int = 1,
+        batch_size: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        progress: bool = False,
+    ) -> list[float]:
+        """Trains on `data`, one array for each of the module's inputs. Gives each epoch's loss.
+
+        Args:
+            batch_size: None is the module's own, or else 32.
+            progress: Shows a progress bar, which needs tqdm.
+        """
+        order = at_least(0, "seed", seed) if flag("shuffle", shuffle) else None
+        batches = Batches(data, batch_size, getattr(self.module, "batch_size", None), order)
+        epochs = at_least(0, "epochs", epochs)
+        if self._sum:
+            self._sum.clear()  # what an interrupted run left must not leak into this one
+        return fit(self, batches, epochs, progress)
+
+    @property
+    def footprint(self) -> Footprint:
+        sums = self._sum.nbytes if self._sum else 0
+        return Footprint(
+            sum(value.nbytes for value in self._parameters.values()),
+            getattr(self.module, "planned_bytes", None),
+            self.optimizer.memory.used - (sums if self._sum and self._sum.in_arena else 0),
+            sums,
+        )
