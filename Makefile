@@ -7,6 +7,7 @@ CORE := $(shell find runtime/include runtime/src runtime/host -type f) cffi_buil
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.inc' '*.cpp' '*.hpp')
 
 BENCHMARKS := numpy_step
+BENCHMARKS += executorch_step session_overhead
 
 .PHONY: demo test test-all lint bench clean
 

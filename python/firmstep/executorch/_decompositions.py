@@ -1,0 +1,133 @@
+"""Backward operators that ExecuTorch lacks or gets wrong, in terms of ones that it runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+from ._convolution import convolution, convolution_backward
+
+aten = torch.ops.aten
+
+
+def _max_pool_backward(grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
+    # ExecuTorch's own kernel adds into an output that it never clears.
+    indices = arguments[-1]
+    zeros = x.new_zeros(x.flatten(-2).shape)
+    return zeros.scatter_add(-1, indices.flatten(-2), grad.flatten(-2)).view(x.shape)
+
+
+def _adaptive_max_pool(x: Tensor, size: list[int]) -> Any:
+    (height, spare_rows), (width, spare_columns) = map(divmod, x.shape[-2:], size)
+    if spare_rows or spare_columns:
+        return NotImplemented
+    return aten.max_pool2d_with_indices(x, (height, width))
+
+
+def _separable_backward(
+    grad: Tensor, shape: Sequence[int], along: Callable[[Tensor, int], Tensor]
+) -> Tensor:
+    """The gradient of a linear map that treats height (axis 0) and width (axis 1) separately.
+
+    `along(columns, axis)` applies that axis's map to a batch of one-pixel-wide images. Applied to
+    the identity it yields its own matrix, so no rule about padding or rounding is restated here.
+    """
+    height, width = (
+        along(torch.eye(size).view(size, 1, size, 1), axis).view(size, -1)
+        for axis, size in enumerate(shape[-2:])
+    )
+    return ((grad @ width.T).mT @ height.T).mT.contiguous()
+
+
+def _avg_pool_backward(
+    grad: Tensor,
+    x: Tensor,
+    kernel: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_padding: bool,
+    divisor: int | None,
+) -> Tensor:
+    def along(columns: Tensor, axis: int) -> Tensor:
+        k, s, p = (values[axis % len(values)] for values in (kernel, stride or kernel, padding))
+        share = divisor and (divisor, 1)[axis]
+        return torch.nn.functional.avg_pool2d(
+            columns, (k, 1), (s, 1), (p, 0), ceil_mode, count_padding, share
+        )
+
+    return _separable_backward(grad, x.shape, along)
+
+
+def _adaptive_avg_pool_backward(grad: Tensor, x: Tensor) -> Tensor:
+    def along(columns: Tensor, axis: int) -> Any:
+        return aten._adaptive_avg_pool2d(columns, (grad.shape[axis - 2], 1))
+
+    return _separable_backward(grad, x.shape, along)
+
+
+def _upsample_backward(upsample: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def backward(grad: Tensor, output_size: list[int], shape: list[int], *rest: Any) -> Tensor:
+        align_corners = [value for value in rest if isinstance(value, bool)]
+        scales = [*rest[len(align_corners) :], None, None]
+
+        def along(columns: Tensor, axis: int) -> Tensor:
+            return upsample(columns, (output_size[axis], 1), *align_corners, scales[axis], None)
+
+        return _separable_backward(grad, shape, along)
+
+    return backward
+
+
+def _replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
+    def along(columns: Tensor, axis: int) -> Any:
+        return aten.replication_pad2d(columns, [0, 0, *(padding[2:], padding[:2])[axis]])
+
+    return _separable_backward(grad, x.shape, along)
+
+
+def _constant_pad(x: Tensor, padding: list[int], value: float = 0) -> Any:
+    """The gradient of padding is negative padding, which ExecuTorch refuses."""
+    if min(padding, default=0) >= 0:
+        return NotImplemented
+    for axis, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
+        start = max(-before, 0)
+        x = x.narrow(-axis, start, x.shape[-axis] - start + min(after, 0))
+    rest = [max(amount, 0) for amount in padding]
+    return aten.constant_pad_nd(x, rest, value) if any(rest) else x.clone()
+
+
+def _unless_plain_2d(decomposition: Callable[..., Any], transposed: int) -> Callable[..., Any]:
+    def choose(*arguments: Any) -> Any:
+        plain = arguments[0].dim() == 4 and not arguments[transposed]
+        return NotImplemented if plain else decomposition(*arguments)
+
+    return choose
+
+
+def decompositions(xnnpack: bool) -> dict[Any, Callable[..., Any]]:
+    """PyTorch's table for the core operator set, with the additions that training needs."""
+    forward: Callable[..., Any] = convolution
+    backward: Callable[..., Any] = convolution_backward
+    if not xnnpack:  # ExecuTorch's own kernels need less memory than matrix products
+        forward, backward = _unless_plain_2d(forward, 6), _unless_plain_2d(backward, 7)
+    from_torch = [aten.native_batch_norm, aten._native_batch_norm_legit]
+    return {
+        **core_aten_decompositions(),
+        **get_decompositions(from_torch),
+        aten.convolution.default: forward,
+        aten.convolution_backward.default: backward,
+        aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
+        aten.adaptive_max_pool2d_backward.default: _max_pool_backward,
+        aten.avg_pool2d_backward.default: _avg_pool_backward,
+        aten._adaptive_avg_pool2d_backward.default: _adaptive_avg_pool_backward,
+        aten.upsample_nearest2d_backward.default: _upsample_backward(aten.upsample_nearest2d),
+        aten.upsample_bilinear2d_backward.default: _upsample_backward(aten.upsample_bilinear2d),
+        aten.replication_pad2d_backward.default: _replication_pad_backward,
+        aten.constant_pad_nd.default: _constant_pad,
+        aten.adaptive_max_pool2d.default: _adaptive_max_pool,
+        aten.empty_like.default: lambda x, dtype=None, **_: x.new_zeros(x.shape, dtype=dtype),
+        aten.new_empty_strided.default: lambda x, shape, strides, **_: x.new_zeros(shape),
+    }

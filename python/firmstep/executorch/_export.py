@@ -1,0 +1,146 @@
+"""Turn a PyTorch model with a loss into a checked training program."""
+
+import re
+import tempfile
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch.extension.pybindings._C import _get_operator_names
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from .._errors import Error, InvalidArgument
+from ._check import check
+from ._layers import refusal
+from ._module import Module, StrPath, write_file
+from ._random import COUNTER, PERIOD
+from ._trace import Graph, Tensors, capture, eager, evaluating, run
+
+# The compilers warn about their own workings, and about buffers that we do initialize.
+_NOISE = r".*(LeafSpec|Mutation on a buffer|kwarg value is None|_flat_weights)"
+
+
+def export(
+    model: nn.Module,
+    example_inputs: Any,
+    path: StrPath,
+    *,
+    data: StrPath | None = None,
+    xnnpack: bool = True,
+) -> None:
+    """Write a training .pte for a model whose first output is its loss.
+
+    The program takes batches of the shapes and types in `example_inputs`. It is run against the
+    eager model first, and nothing is written unless they agree. With `data`, the trainable
+    weights go in that .ptd instead. `xnnpack=False` is slower and needs less memory.
+    """
+    inputs = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
+    batch = [torch.as_tensor(value).detach().contiguous().clone() for value in inputs]
+    with warnings.catch_warnings(), torch.enable_grad():
+        warnings.filterwarnings("ignore", _NOISE)
+        exporter = _Exporter(model, batch, external=data is not None)
+        try:
+            pte, ptd = exporter.build(xnnpack)
+        except _EngineFault:
+            if not xnnpack:
+                raise
+            pte, ptd = exporter.build(xnnpack=False)
+            warnings.warn("XNNPACK cannot train this model: exported without it", stacklevel=2)
+    if data is not None:
+        write_file(data, ptd)
+    write_file(path, pte)
+
+
+class _EngineFault(InvalidArgument):
+    """A graph that ExecuTorch has kernels for, but cannot compile or runs wrongly."""
+
+
+class _Exporter:
+    def __init__(self, model: nn.Module, batch: list[Tensor], external: bool) -> None:
+        self._model, self._batch, self._external = model, batch, external
+        scratch = {name: value.clone() for name, value in model.named_buffers()}
+        self._parameters = _trained_parameters(model, run(eager(model), scratch, batch))
+        self._training = capture(model, batch)
+        with evaluating(model):
+            self._evaluation = capture(model, batch)
+        self._buffers = _updated_buffers(model, self._training)
+        if COUNTER in scratch:
+            self._buffers[COUNTER] = torch.randint(PERIOD, ()).float()
+
+    def build(self, xnnpack: bool) -> tuple[bytes, bytes]:
+        """The checked .pte and .ptd."""
+        from ._lower import lower  # importing ExecuTorch's compiler takes seconds
+        from ._weights import Program
+
+        tensors = self._parameters, self._buffers
+        train, evaluate = (
+            Graph(self._model, captured, *tensors, self._batch, training=training, xnnpack=xnnpack)
+            for captured, training in ((self._training, True), (self._evaluation, False))
+        )
+        try:
+            program = Program(lower(train, evaluate, *tensors, xnnpack))
+        except Exception as error:
+            raise _EngineFault(refusal(_layers_using([str(error)], train), error)) from error
+        if missing := sorted(program.operators() - set(_get_operator_names())):
+            reason = f"ExecuTorch has no kernel for {', '.join(missing)}"
+            raise InvalidArgument(refusal(_layers_using(missing, train), reason))
+        program.locate_outputs(len(self._parameters))
+        weights = {name: v.numpy() for name, v in (self._parameters | self._buffers).items()}
+        (program.externalize if self._external else program.embed)(weights)
+        files = program.pte(), program.ptd(weights) if self._external else b""
+        self._check(*files)
+        return files
+
+    def _check(self, pte: bytes, ptd: bytes) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            path, data = Path(folder, "model.pte"), Path(folder, "model.ptd")
+            path.write_bytes(pte)
+            data.write_bytes(ptd)
+            try:
+                fault = check(Module(path, data if ptd else None), self._model, self._batch)
+            except Error as error:
+                fault = (
+                    f"ExecuTorch fails to run it, in the operator that it logs ({error.__cause__})"
+                )
+        if fault:
+            raise _EngineFault(refusal("the model", fault))
+
+
+def _trained_parameters(model: nn.Module, outputs: list[Tensor]) -> Tensors:
+    """The parameters that the loss depends on."""
+    trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
+    for name, value in trainable.items():
+        if value.dtype != torch.float32 or not value.is_cpu:
+            raise InvalidArgument(
+                f"'{name}' is {value.dtype} on {value.device}: only float32 on the CPU is trainable"
+            )
+    if not outputs or outputs[0].numel() != 1 or not outputs[0].is_floating_point():
+        found = f"{outputs[0].dtype} of shape {tuple(outputs[0].shape)}" if outputs else "nothing"
+        raise InvalidArgument(f"the model's first output must be its loss, one number, not {found}")
+    if not (trainable and outputs[0].requires_grad):
+        raise InvalidArgument("the loss depends on no parameter that requires a gradient")
+    gradients = torch.autograd.grad(outputs[0], list(trainable.values()), allow_unused=True)
+    used = {name: g for name, g in zip(trainable, gradients, strict=True) if g is not None}
+    for name, gradient in used.items():
+        if not (outputs[0].isfinite() and gradient.to_dense().isfinite().all()):
+            raise InvalidArgument(f"the example inputs give '{name}' no finite loss and gradient")
+    return {name: trainable[name].detach().contiguous() for name in used}
+
+
+def _updated_buffers(model: nn.Module, captured: ExportedProgram) -> Tensors:
+    buffers = dict(model.named_buffers())
+    if not buffers:
+        return {}
+    names = captured.run_decompositions({}).graph_signature.buffers_to_mutate.values()
+    updated = {id(model.get_buffer(name)) for name in names}
+    return {name: value.clone() for name, value in buffers.items() if id(value) in updated}
+
+
+def _layers_using(texts: Iterable[str], graph: Graph) -> str:
+    """The layers behind the operators that these texts mention."""
+    operators = re.findall(r"aten(?:::|\.)(\w+)", " ".join(texts))
+    layers = {layer for name in operators for layer in graph.layers.get(f"aten.{name}", ())}
+    return ", ".join(sorted(layers)) or "the model"

@@ -1,0 +1,197 @@
+"""A training program, run by ExecuTorch, whose parameters and gradients are NumPy views."""
+
+import mmap
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from executorch.extension.pybindings import _C as runtime
+from numpy.typing import ArrayLike, NDArray
+
+from .._errors import AccessFailed, InvalidArgument, InvalidExternalData, NotFound
+from ._facts import read_facts
+from ._names import BUFFER_NAMES, EVALUATE, FIRST_GRADIENT, PARAMETER_NAMES, TRAIN
+from ._random import COUNTER
+
+Arrays = Mapping[str, NDArray[Any]]
+StrPath = str | os.PathLike[str]
+
+# By ExecuTorch's ScalarType, which follows PyTorch's.
+_DTYPES = dict(enumerate(["u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"])) | {11: "?"}
+
+
+def write_file(path: StrPath, contents: bytes) -> None:
+    Path(f"{path}.tmp").write_bytes(contents)
+    os.replace(f"{path}.tmp", path)
+
+
+def _map(path: StrPath, magic: bytes, kind: str) -> mmap.mmap:
+    """The file as it is now, even if its name is later given to another."""
+    try:
+        with open(path, "rb") as file:
+            if file.read(8)[4:6] != magic:
+                raise InvalidExternalData(f"{path} is not an ExecuTorch {kind} file")
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except FileNotFoundError as error:
+        raise NotFound(f"{path} does not exist") from error
+    except OSError as error:
+        raise AccessFailed(f"cannot read {path}: {error.strerror}") from error
+
+
+class Module:
+    """A training .pte, with the .ptd that holds its weights if it has one.
+
+    `parameters`, `gradients` and `buffers` are views of ExecuTorch's own memory: they stay at
+    one address, and keep that memory alive. `outputs` holds the model's outputs from the latest
+    run, loss first, until the next run overwrites them.
+    """
+
+    def __init__(self, path: StrPath, data: StrPath | None = None) -> None:
+        self._path = path
+        self._pte = _map(path, b"ET", ".pte")
+        self._ptd = None if data is None else _map(data, b"FT", ".ptd")
+        files = os.fspath(path), None if data is None else os.fspath(data)
+        try:
+            # The methods of one loaded program share their planned memory, so all but the
+            # training method run in a second one.
+            self._others = runtime._load_for_executorch(*files)
+            self._methods = self._others.method_names()
+            if PARAMETER_NAMES not in self._methods:
+                raise InvalidExternalData(
+                    f"{path} has no gradients: export it with firmstep.executorch.export"
+                )
+            self._program = runtime._load_program(files[0], data_path=files[1])
+            self._train = self._program.load_method(TRAIN)
+        except RuntimeError as error:
+            weights = "its weights are in a .ptd" if data is None else f"{data} is not its .ptd"
+            raise InvalidExternalData(
+                f"ExecuTorch cannot load {path}: it is damaged, it needs an operator that this "
+                f"runtime lacks, or {weights} ({error})"
+            ) from error
+        self._sizes, self._external = read_facts(self._pte)
+        self.planned_bytes = max(self._sizes.values())
+        self._bind()
+        name = next(iter(self.parameters)).encode()
+        if self._ptd is not None and not self._external and self._ptd.find(name) >= 0:
+            raise InvalidArgument(f"{path} holds its own weights, and would ignore those in {data}")
+
+    def _bind(self) -> None:
+        names = self._others.run_method(PARAMETER_NAMES, ())
+        (first,) = self._others.run_method(FIRST_GRADIENT, ())
+        outputs = self._train.get_outputs(clone_outputs=False)
+        if len(outputs) != first + 2 * len(names):
+            raise InvalidExternalData(
+                f"{self._path} miscounts its outputs, as ExecuTorch does for a model that updates "
+                "buffers: export it with firmstep.executorch.export"
+            )
+        buffers = self._others.run_method(BUFFER_NAMES, ()) if BUFFER_NAMES in self._methods else []
+        self._weights = outputs[-len(names) :] + [self._train.get_attribute(n) for n in buffers]
+        self._train_outputs = tuple(map(self._view, outputs[:first]))
+        self.gradients = self._views(names, outputs[first:])
+        self.parameters = self._views(names, self._weights)
+        self.buffers = self._views(buffers, self._weights[len(names) :])
+        self.outputs = self._train_outputs
+        meta = self._train.method_meta()
+        inputs = map(meta.input_tensor_meta, range(meta.num_inputs()))
+        self._inputs = [(tuple(info.sizes()), np.dtype(_DTYPES[info.dtype()])) for info in inputs]
+
+    def _view(self, tensor: torch.Tensor) -> NDArray[Any]:
+        # The tensor does not own its memory, so the array's base holds what does.
+        interface = tensor.numpy().__array_interface__
+        owner = self._program, self._train, tensor
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+    def _views(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> Arrays:
+        return MappingProxyType(dict(zip(names, map(self._view, tensors), strict=False)))
+
+    @property
+    def batch_size(self) -> int | None:
+        """The leading size of the exported inputs, if they share one."""
+        sizes = {shape[0] if shape else None for shape, _ in self._inputs}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def _tensors(self, batch: Sequence[ArrayLike]) -> list[torch.Tensor]:
+        if len(batch) != len(self._inputs):
+            raise InvalidArgument(
+                f"{self._path} takes {len(self._inputs)} inputs, not {len(batch)}"
+            )
+        tensors = []
+        for index, (value, (_, dtype)) in enumerate(zip(batch, self._inputs, strict=True)):
+            array = np.asarray(value.detach() if isinstance(value, torch.Tensor) else value)
+            if array.dtype != dtype and not np.can_cast(array.dtype, dtype, "same_kind"):
+                raise InvalidArgument(
+                    f"input {index} of {self._path} is {dtype}, not {array.dtype}"
+                )
+            if not (array.dtype == dtype and array.flags.carray):
+                array = np.array(array, dtype, order="C")
+            tensors.append(torch.from_numpy(array))
+        return tensors
+
+    def _refusal(self, inputs: Sequence[torch.Tensor], error: RuntimeError) -> InvalidArgument:
+        for index, (tensor, (shape, _)) in enumerate(zip(inputs, self._inputs, strict=True)):
+            if tensor.shape != shape:
+                return InvalidArgument(
+                    f"input {index} of {self._path} has shape {shape}, not {tuple(tensor.shape)}"
+                )
+        return InvalidArgument(
+            f"ExecuTorch cannot run {self._path} on this batch; "
+            f"is a label or an index out of range? ({error})"
+        )
+
+    def forward_backward(self, *batch: ArrayLike) -> tuple[float, Arrays]:
+        """The loss, and the gradients: the same arrays every time, overwritten."""
+        inputs = self._tensors(batch)
+        try:
+            self._train.set_inputs(inputs)
+            self._train.execute()
+        except RuntimeError as error:
+            raise self._refusal(inputs, error) from error
+        self.outputs = self._train_outputs
+        return self.outputs[0].item(), self.gradients
+
+    def evaluate(self, *batch: ArrayLike) -> float:
+        """The loss in evaluation mode. A program from another exporter runs as in training."""
+        if EVALUATE not in self._methods:
+            return self.forward_backward(*batch)[0]
+        inputs = self._tensors(batch)
+        try:
+            outputs = self._others.run_method(EVALUATE, self._weights + inputs)
+        except RuntimeError as error:
+            raise self._refusal(inputs, error) from error
+        self.planned_bytes = max(self._sizes.values()) + self._sizes[EVALUATE]
+        self.outputs = tuple(output.numpy() for output in outputs)
+        return float(self.outputs[0].item())
+
+    def save(self, path: StrPath) -> None:
+        """Write the current weights for ExecuTorch: a .ptd if they came from one, else a .pte."""
+        from ._weights import Program  # importing ExecuTorch's compiler takes seconds
+
+        right, wrong = (".ptd", ".pte") if self._external else (".pte", ".ptd")
+        if Path(path).suffix == wrong:
+            raise InvalidArgument(
+                f"{self._path} keeps its weights in a {right} file, not in {path}"
+            )
+        program, weights = Program(self._pte[:]), {**self.parameters, **self.buffers}
+        if self._external and self._ptd is not None:
+            write_file(path, program.ptd(weights, self._ptd[:]))
+        else:
+            program.embed(weights)
+            write_file(path, program.pte())
+
+    def copy_to(self, model: torch.nn.Module) -> None:
+        """Load the current weights and running statistics into the model that was exported."""
+        targets = {
+            **dict(model.named_parameters(remove_duplicate=False)),
+            **dict(model.named_buffers(remove_duplicate=False)),
+        }
+        weights = {**self.parameters, **self.buffers}
+        weights.pop(COUNTER, None)
+        for name, value in weights.items():
+            if name not in targets or targets[name].shape != value.shape:
+                raise InvalidArgument(f"the model has no '{name}' of shape {value.shape}")
+        for name, value in weights.items():
+            targets[name].detach().copy_(torch.from_numpy(value))

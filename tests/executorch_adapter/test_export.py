@@ -1,0 +1,148 @@
+"""Exported programs give eager PyTorch's gradients, or are refused with the cause."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from executorch_adapter.models import LABELS, Apply, Classifier, assert_matches_eager
+from firmstep import InvalidArgument
+from firmstep.executorch import Module, _decompositions, _lower, export
+
+# XNNPACK's fallback warns, and must not hide a fault on the default path.
+pytestmark = pytest.mark.filterwarnings("error:XNNPACK")
+
+IMAGES, SEQUENCES = (3, 2, 9, 11), (3, 5, 8)
+LAYERS = {
+    "max pooling": lambda: (
+        IMAGES,
+        [nn.Conv2d(2, 4, 3), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2, ceil_mode=True)],
+        [nn.AdaptiveMaxPool2d(1)],
+    ),
+    "average pooling": lambda: (
+        IMAGES,
+        [nn.Conv2d(2, 4, 1), nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False)],
+        [nn.AvgPool2d((2, 3), 1, divisor_override=5), nn.AdaptiveAvgPool2d((3, 2))],
+    ),
+    "convolutions": lambda: (
+        IMAGES,
+        [nn.Conv2d(2, 4, (3, 2), (2, 1), (1, 2), (1, 2)).to(memory_format=torch.channels_last)],
+        [nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2), nn.Flatten(2), nn.Conv1d(6, 3, 4, 3)],
+    ),
+    "resizing": lambda: (
+        IMAGES,
+        [nn.Conv2d(2, 2, 1), nn.Upsample(scale_factor=2), nn.ZeroPad2d((1, -1, 2, 0))],
+        [nn.Upsample(scale_factor=0.7, mode="bilinear"), nn.ReplicationPad2d((1, 0, 0, 2))],
+    ),
+    "activations": lambda: (
+        SEQUENCES,
+        [nn.Linear(8, 8), nn.ReLU(inplace=True), nn.RMSNorm(8), nn.SiLU(), nn.GELU(), nn.PReLU()],
+    ),
+    "attention": lambda: (SEQUENCES, [nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)]),
+    "recurrence": lambda: ((3, 2, 4), [nn.LSTM(4, 3, batch_first=True), Apply(lambda x: x[0])]),
+    "volumes": lambda: ((3, 2, 3, 4, 5), [nn.Conv3d(2, 2, 1), nn.Conv3d(2, 2, (2, 3, 2))]),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "xnnpack"),
+    [*((name, True) for name in LAYERS), ("max pooling", False), ("convolutions", False)],
+)
+def test_common_layers_give_eager_gradients(tmp_path, name, xnnpack):
+    shape, *rows = LAYERS[name]()
+    model = Classifier(*(layer for row in rows for layer in row))
+    export(model, (torch.randn(shape), LABELS), tmp_path / "m.pte", xnnpack=xnnpack)
+    assert (b"XnnpackBackend" in (tmp_path / "m.pte").read_bytes()) == xnnpack
+    module = Module(tmp_path / "m.pte")
+    for _ in range(3):
+        assert_matches_eager(module, model, torch.randn(shape), LABELS)
+        for value in module.parameters.values():
+            value += 0.05 * torch.randn(value.shape).numpy()
+
+
+class Unusual(nn.Module):
+    """Tied, frozen and unused weights, two that share a gradient, and a branch without one."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.unused = (nn.Parameter(torch.randn(4, 4)) for _ in range(3))
+        self.first, self.tied = nn.Linear(4, 4), nn.Linear(4, 4)
+        self.tied.weight = self.first.weight
+        self.frozen = nn.Linear(4, 4).requires_grad_(False)
+
+    def forward(self, x):
+        with torch.no_grad():
+            target = self.first(x)
+        y = self.tied(self.frozen(self.first(x @ (self.a + self.b))))
+        return ((y - target).square().mean(),)
+
+
+def test_tied_frozen_unused_and_summed_parameters(tmp_path):
+    model = Unusual()
+    export(model, torch.randn(2, 4), tmp_path / "m.pte")
+    module = Module(tmp_path / "m.pte")
+    assert list(module.parameters) == ["a", "b", "first.weight", "first.bias", "tied.bias"]
+    for value in module.parameters.values():
+        value *= 1.5
+    assert_matches_eager(module, model, torch.randn(2, 4))
+
+
+def test_dropout_varies_by_step_repeats_by_run_and_is_off_in_evaluation(tmp_path):
+    model = Classifier(nn.Linear(2, 4000), nn.Dropout(0.25))
+    batch = torch.randn(3, 2), LABELS
+    export(model, batch, tmp_path / "m.pte")
+
+    def two_steps():
+        module = Module(tmp_path / "m.pte")
+        return [(module.forward_backward(*batch), module.outputs[1].copy())[1] for _ in range(2)]
+
+    first, second = two_steps()
+    np.testing.assert_array_equal([first, second], two_steps())
+    assert np.mean(first == 0) == pytest.approx(0.25, abs=0.015)
+    assert np.mean((first == 0) & (second == 0)) == pytest.approx(0.25**2, abs=0.01)
+    assert model.training
+    loss, logits = (output.detach().numpy() for output in model.eval()(*batch))
+    np.testing.assert_allclose(first[first != 0], logits[first != 0] / 0.75, atol=1e-5)
+    assert Module(tmp_path / "m.pte").evaluate(*batch) == pytest.approx(loss, rel=1e-5)
+
+
+def test_executorchs_own_max_pool_gradient_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(_decompositions, "_max_pool_backward", lambda *_: NotImplemented)
+    model = Classifier(nn.Conv2d(2, 4, 3), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(48, 3))
+    path = tmp_path / "m.pte"
+    path.write_bytes(b"earlier")
+    with pytest.raises(InvalidArgument, match=r"gradients of 'net.0.weight', 'net.0.bias'$"):
+        export(model, (torch.randn(IMAGES), LABELS), path, xnnpack=False)
+    assert path.read_bytes() == b"earlier"
+
+
+def test_a_model_that_xnnpack_cannot_compile_is_exported_without_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(_lower.XnnpackPartitioner, "partition", lambda *_: 1 / 0)
+    model, batch = Classifier(nn.Linear(4, 3)), (torch.randn(3, 4), LABELS)
+    with pytest.warns(UserWarning, match="XNNPACK"):
+        export(model, batch, tmp_path / "m.pte")
+    assert_matches_eager(Module(tmp_path / "m.pte"), model, *batch)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (torch.lgamma, r"layer 'net.1' \(Apply\): .* no kernel for aten::digamma.out, aten::lgam"),
+        (lambda x: x if x.sum() > 0 else -x, r"layer 'net.1' \(Apply\): .*data-dependent"),
+        (lambda x: x[:, x[0] > -9], r"layer 'net.1' \(Apply\): the shape .* depends on the data"),
+        (lambda x: x / 0, "'net.0.weight' no finite loss"),
+        (torch.detach, "depends on no parameter"),
+    ],
+)
+def test_refusals_name_the_cause(tmp_path, function, message):
+    model = Classifier(nn.Linear(4, 3), Apply(function))
+    with pytest.raises(InvalidArgument, match=message):
+        export(model, (torch.randn(3, 4), LABELS), tmp_path / "m.pte", xnnpack=False)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_first_output_must_be_a_loss_and_weights_float32(tmp_path):
+    with pytest.raises(InvalidArgument, match=r"must be its loss.*\(3, 2\)"):
+        export(nn.Linear(4, 2), torch.randn(3, 4), tmp_path / "m.pte")
+    with pytest.raises(InvalidArgument, match=r"'weight' is torch\.float64"):
+        export(nn.Linear(4, 1).double(), torch.randn(4).double(), tmp_path / "m.pte")

@@ -1,0 +1,78 @@
+"""The examples train a conv net with max pooling as well as eager PyTorch does; the C++ adapter."""
+
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from firmstep.executorch import Module
+
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parents[1] / "examples/executorch"
+
+
+def output_of(*command, folder):
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def final_accuracy(output):
+    return float(re.findall(r"test accuracy ([\d.]+)%", output)[-1])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mnist")
+    output_of(sys.executable, EXAMPLES / "export_mnist.py", folder=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    build = tmp_path_factory.mktemp("build")
+    settings = f"PYTHON={sys.executable}", f"BUILD={build}", f"VPATH={HERE}"
+    output_of("make", *settings, build / "train_mnist", build / "adapter_test", folder=EXAMPLES)
+    return build
+
+
+@pytest.fixture(scope="module")
+def eager_accuracy(folder):
+    model = runpy.run_path(EXAMPLES / "export_mnist.py")["Net"]()
+    Module(folder / "mnist.pte").copy_to(model)
+    train, test = (
+        [torch.from_numpy(array) for array in np.load(folder / name).values()]
+        for name in ("train.npz", "test.npz")
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    for _ in range(3):
+        for batch in zip(*(tensor.split(25) for tensor in train), strict=True):
+            optimizer.zero_grad()
+            model(*batch)[0].backward()
+            optimizer.step()
+    accuracy = 100 * (model(*test)[1].argmax(1) == test[1]).double().mean().item()
+    assert accuracy > 88
+    return accuracy
+
+
+def test_from_python(folder, eager_accuracy):
+    accuracy = final_accuracy(output_of(sys.executable, EXAMPLES / "train_mnist.py", folder=folder))
+    print(f"Python {accuracy:.1f}%, eager {eager_accuracy:.1f}%")
+    assert accuracy == pytest.approx(eager_accuracy, abs=1)
+
+
+def test_from_cpp(folder, build, eager_accuracy):
+    accuracy = final_accuracy(output_of(build / "train_mnist", folder=folder))
+    print(f"C++ {accuracy:.1f}%, eager {eager_accuracy:.1f}%")
+    assert accuracy == pytest.approx(eager_accuracy, abs=1)
+    libraries = re.findall(r"(\S+) =>", output_of("ldd", build / "train_mnist", folder=folder))
+    assert libraries and not [name for name in libraries if name.startswith(("libpy", "libtorch"))]
+
+
+def test_the_cpp_adapter(build):
+    assert output_of(build / "adapter_test", folder=build) == ""
