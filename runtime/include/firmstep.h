@@ -363,11 +363,11 @@ void fstep_decode_moment(const fstep_codec *codec, fstep_backend backend, size_t
 #define FSTEP_GROUP_BYTES 112
 #if SIZE_MAX > UINT32_MAX
 #define FSTEP_LINE 64 /* moments start on a cache line */
-#define FSTEP_HANDLE_BYTES 208
+#define FSTEP_HANDLE_BYTES 224
 #define FSTEP_SLOT_BYTES 96
 #else
 #define FSTEP_LINE 8
-#define FSTEP_HANDLE_BYTES 128
+#define FSTEP_HANDLE_BYTES 136
 #define FSTEP_SLOT_BYTES 52
 #endif
 
