@@ -11,6 +11,7 @@ from ._tensors import Array, Tensors, TensorTable, address_of, as_array, named
 from .lowlevel import ffi
 
 _layout_of = attrgetter("dtype", "shape", "strides")
+_dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
 _buffer_of = ffi.from_buffer
 
 
@@ -44,34 +45,36 @@ class GradientCache:
 
     def describe(self, gradients: Mapping[str, Any]) -> tuple[TensorTable, object]:
         """The table, and an object that must be kept for as long as the table is in use."""
-        names, arrays = list(gradients), list(gradients.values())
-        try:
-            if self._matches(names, arrays) and self._row_major:
-                return self._table, self._point_at(arrays)
-        except (AttributeError, TypeError):  # None, or a tensor that is not NumPy's
-            pass
+        if buffers := self._repoint(list(gradients), list(gradients.values())):
+            return self._table, buffers
         names, arrays = present(gradients)
-        if not self._matches(names, arrays):
-            self._build(names, arrays)
-        elif self._row_major:
-            self._point_at(arrays)
-        else:
+        if buffers := self._repoint(names, arrays):
+            return self._table, buffers
+        if (names, list(map(_layout_of, arrays))) == self._layouts:
             self._table.addresses[:] = list(map(address_of, arrays))
+        else:
+            self._build(names, arrays)
         return self._table, arrays
 
-    def _matches(self, names: list[str], arrays: list[Any]) -> bool:
-        return (names, list(map(_layout_of, arrays))) == self._signature
-
-    def _point_at(self, arrays: list[Any]) -> object:
-        # Each loop runs in C. The buffer protocol is the quickest way to an array's address.
-        self._pointers[0 : len(arrays)] = buffers = list(map(_buffer_of, arrays))
+    def _repoint(self, names: list[str], arrays: list[Any]) -> list[Any] | None:
+        """The quick way, for row-major arrays. Every loop runs in C."""
+        try:
+            signature = names, list(map(_dtype_of, arrays)), list(map(_shape_of, arrays))
+            if signature != self._row_major:
+                return None
+            buffers = list(map(_buffer_of, arrays))  # refuses any other strides
+        except (AttributeError, BufferError, TypeError, ValueError):
+            return None
+        self._pointers[0 : len(buffers)] = buffers
         self._table.addresses[:] = self._addresses
         return buffers
 
     def _build(self, names: list[str], arrays: list[Array]) -> None:
-        self._signature: object = None  # an interrupted build must match nothing
+        self._layouts: object = None  # an interrupted build must match nothing
+        self._row_major: object = None
         self._table = TensorTable("gradient", names, arrays)
-        self._row_major = all(a.flags.c_contiguous and a.dtype == np.float32 for a in arrays)
         self._pointers = ffi.new("void *[]", len(arrays))
         self._addresses = np.frombuffer(ffi.buffer(self._pointers), np.uintp)
-        self._signature = (names, list(map(_layout_of, arrays)))
+        self._layouts = names, list(map(_layout_of, arrays))
+        if all(array.flags.c_contiguous for array in arrays):
+            self._row_major = names, list(map(_dtype_of, arrays)), self._table.shapes
