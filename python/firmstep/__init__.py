@@ -3,6 +3,7 @@
 from . import lowlevel
 from ._algorithms import SGD, AdamW
 from ._arena import file_arena
+from ._checkpoint.model import Checkpoint, GroupRecord
 from ._errors import (
     AccessFailed,
     Error,
@@ -28,11 +29,13 @@ __all__ = [
     "SGD",
     "AccessFailed",
     "AdamW",
+    "Checkpoint",
     "ConstantSchedule",
     "CosineSchedule",
     "Error",
     "Footprint",
     "Group",
+    "GroupRecord",
     "InvalidArgument",
     "InvalidExternalData",
     "InvalidState",
