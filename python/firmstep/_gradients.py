@@ -1,13 +1,13 @@
 """Marshals each step's gradients. For a small model this costs more than the arithmetic."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from ._errors import InvalidArgument
-from ._tensors import Array, Tensors, TensorTable, address_of, as_array, named
+from ._tensors import Array, Tensors, TensorTable, address_of, as_array, is_pair, named
 from .lowlevel import ffi
 
 _layout_of = attrgetter("dtype", "shape", "strides")
@@ -19,8 +19,10 @@ def by_name(gradients: Tensors, parameters: Collection[str]) -> Mapping[str, Any
     """A sequence of gradients follows the order of the parameters."""
     if isinstance(gradients, Mapping):
         return gradients
+    if isinstance(gradients, Iterator):
+        gradients = list(gradients)
     pairs = named(gradients, "gradient")
-    if all(name == str(index) for index, (name, _) in enumerate(pairs)):
+    if not any(map(is_pair, gradients)):
         if len(pairs) != len(parameters):
             raise InvalidArgument(
                 f"got {len(pairs)} gradients for {len(parameters)} parameters; "

@@ -33,12 +33,12 @@ def named(tensors: Tensors, role: str, first_index: int = 0) -> list[tuple[str, 
     if lone or isinstance(tensors, str | set | frozenset) or not isinstance(tensors, Iterable):
         raise InvalidArgument(f"{role}s must be a dict of names to arrays, or a list of arrays")
     return [
-        item if _is_pair(item) else (str(index), item)
+        item if is_pair(item) else (str(index), item)
         for index, item in enumerate(tensors, first_index)
     ]
 
 
-def _is_pair(item: object) -> TypeGuard[tuple[str, Any]]:
+def is_pair(item: object) -> TypeGuard[tuple[str, Any]]:
     return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
 
 
@@ -76,7 +76,7 @@ def as_array(tensor: Any, role: str, name: str) -> Array:
 
 def as_parameter(tensor: Any, name: str) -> Array:
     array = as_array(tensor, "parameter", name)
-    if not array.flags.writeable:
+    if not array.flags.writeable or isinstance(tensor, np.generic):  # of which `array` is a copy
         raise InvalidArgument(f"parameter {name!r} is read-only; pass a writable copy")
     return array
 
