@@ -6,7 +6,7 @@ RUN := PATH="$(CURDIR)/$(BIN):$$PATH"
 CORE := $(shell find runtime/include runtime/src runtime/host -type f) cffi_build.py pyproject.toml
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.inc' '*.cpp' '*.hpp')
 
-BENCHMARKS := numpy_step
+BENCHMARKS := numpy_step everything_else small_state
 BENCHMARKS += executorch_step session_overhead
 
 .PHONY: demo test test-all lint bench clean
@@ -27,6 +27,7 @@ lint: .venv/core .venv/frameworks
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
 bench: .venv/core .venv/frameworks
+	$(PIP) --editable '.[bench]'
 	for name in $(BENCHMARKS); do $(RUN) python benchmarks/$$name.py || exit; done
 
 clean:
