@@ -1,0 +1,187 @@
+"""A training graph, run by ONNX Runtime, whose parameters and gradients are NumPy views."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .._checkpoint.model import Checkpoint
+from .._errors import InvalidArgument, InvalidExternalData
+from .._files import FilePath, expand
+from .._tensors import Array, as_array
+from . import _schema as schema
+from ._graph import Graph, Input, read_graph
+from ._load import load_checkpoint
+from ._save import save_checkpoint
+from ._source import check_beside, opened
+
+_GRADIENT = "_grad.accumulation.buffer"
+_RESET = "lazy_reset_grad"
+
+Weights = FilePath | Checkpoint | Mapping[str, Any]
+
+
+class Module:
+    """ONNX Runtime's forward and backward passes. It needs the onnxruntime-training package.
+
+    `weights` is the path of its checkpoint, a `Checkpoint`, or arrays by name; they are copied.
+    `parameters`, `gradients` and `frozen` are views of ONNX Runtime's own memory: they stay at one
+    address, and keep that memory alive. `buffers` are the frozen tensors that training changes,
+    and `outputs` the graph's outputs from the latest run, loss first.
+    """
+
+    def __init__(
+        self,
+        training_model: FilePath,
+        weights: Weights,
+        eval_model: FilePath | None = None,
+        *,
+        session_options: Any = None,
+    ) -> None:
+        self._path = expand(training_model)
+        self._eval_path = None if eval_model is None else expand(eval_model)
+        graph = _checked_graph(self._path)
+        if self._eval_path:
+            _checked_graph(self._eval_path)
+        checkpoint = _match(self._path, graph, _arrays(weights))
+        state = self._start(checkpoint, session_options)
+        live = dict(state.parameters)
+        self.parameters = MappingProxyType({name: live[name].data for name in checkpoint.params})
+        self.gradients = MappingProxyType({name: live[name].grad for name in checkpoint.params})
+        self.frozen = MappingProxyType({name: live[name].data for name in checkpoint.frozen})
+        statistics = {
+            name for n in graph.nodes if "BatchNorm" in n.op_type for name in n.inputs[3:5]
+        }
+        self.buffers = MappingProxyType({k: v for k, v in self.frozen.items() if k in statistics})
+        self.outputs: tuple[Array, ...] = ()
+        self._inputs = {name: graph.inputs[name] for name in self._engine.input_names()}
+
+    def _start(self, checkpoint: Checkpoint, session_options: Any) -> Any:
+        try:
+            from onnxruntime.training import api
+        except ModuleNotFoundError as missing:
+            raise ModuleNotFoundError(
+                f"firmstep.ort.Module needs onnxruntime-training-cpu and torch: {missing}"
+            ) from missing
+        # ONNX Runtime takes weights only from a file. One of our own keeps it from crashing on a
+        # damaged or nominal one, and from holding moments that it will never use.
+        with tempfile.TemporaryDirectory() as folder:
+            save_checkpoint(checkpoint, path := os.path.join(folder, "weights"))
+            state = api.CheckpointState.load_checkpoint(path)
+        try:
+            self._engine = api.Module(self._path, state, self._eval_path, "cpu", session_options)
+        except Exception as cause:  # its error classes share no other base
+            paths = " and ".join(filter(None, (self._path, self._eval_path)))
+            raise InvalidExternalData(f"ONNX Runtime cannot load {paths}: {cause}") from cause
+        return state
+
+    @property
+    def batch_size(self) -> int | None:
+        """The leading size of the inputs, if the graph fixes one for them all."""
+        sizes = {each.shape[0] if each.shape else None for each in self._inputs.values()}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def forward_backward(self, *batch: ArrayLike) -> tuple[float, Mapping[str, Array]]:
+        """The loss, and this batch's gradients: the same arrays every time, overwritten."""
+        self._engine.lazy_reset_grad()  # or they would add up
+        return self._run(batch, training=True), self.gradients
+
+    def evaluate(self, *batch: ArrayLike) -> float:
+        """The loss by the evaluation graph."""
+        self._need_eval_model("evaluate")
+        return self._run(batch, training=False)
+
+    def export_for_inference(self, path: FilePath, outputs: Sequence[str]) -> None:
+        """Writes an ONNX model with the current weights that computes the named outputs."""
+        self._need_eval_model("export_for_inference")
+        names = [outputs] if isinstance(outputs, str) else list(outputs)
+        try:
+            self._engine.export_model_for_inferencing(expand(path), names)
+        except RuntimeError as cause:
+            raise InvalidArgument(f"cannot export {names} to {path}: {cause}") from cause
+
+    def _need_eval_model(self, method: str) -> None:
+        if self._eval_path is None:
+            raise InvalidArgument(f"{method} needs the evaluation graph: pass eval_model to Module")
+
+    def _run(self, batch: Sequence[ArrayLike], training: bool) -> float:
+        if len(batch) != len(self._inputs):
+            raise InvalidArgument(
+                f"{self._path} takes {len(self._inputs)} inputs, {list(self._inputs)}, "
+                f"not {len(batch)}"
+            )
+        arrays = list(map(_as_input, self._inputs, self._inputs.values(), batch))
+        try:
+            outputs = self._engine.train(training)(*arrays)
+        except RuntimeError as cause:
+            raise InvalidArgument(f"ONNX Runtime cannot run this batch: {cause}") from cause
+        self.outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        if self.outputs[0].size != 1:
+            raise InvalidExternalData(f"the first output of {self._path} is not a loss")
+        return float(self.outputs[0].item())
+
+
+def _checked_graph(path: str) -> Graph:
+    with opened(path) as source:
+        graph = read_graph(source)
+    for name in graph.data_files:  # which ONNX Runtime would follow to anywhere
+        check_beside(path, os.path.join(os.path.dirname(path), name))
+    return graph
+
+
+def _arrays(weights: Weights) -> Mapping[str, Any]:
+    if isinstance(weights, Mapping):
+        return weights
+    checkpoint = weights if isinstance(weights, Checkpoint) else load_checkpoint(weights)
+    if checkpoint.nominal:
+        raise InvalidArgument(
+            "a nominal checkpoint holds no weights; in its place, pass a dict with arrays for "
+            f"{[*checkpoint.params, *checkpoint.frozen]!r:.300}"
+        )
+    return checkpoint.params | checkpoint.frozen
+
+
+def _match(path: str, graph: Graph, weights: Mapping[str, Any]) -> Checkpoint:
+    """The graph decides what is trainable. ONNX Runtime would find a mismatch late, or never."""
+    trainable = [name for name in graph.inputs if name + _GRADIENT in graph.inputs]
+    if not trainable or _RESET not in graph.inputs:
+        raise InvalidExternalData(f"{path} is not a training graph: it has no gradient buffers")
+    if missing := [name for name in trainable if name not in weights]:
+        raise InvalidArgument(f"{path} trains {missing!r:.300}, which the weights lack")
+    arrays = {name: as_array(value, "tensor", name) for name, value in weights.items()}
+    for name, array in arrays.items():
+        if (wanted := graph.inputs.get(name)) and not _accepts(wanted, array):
+            raise InvalidArgument(_mismatch(f"tensor {name!r}", wanted, array))
+    return Checkpoint(params={name: arrays.pop(name) for name in trainable}, frozen=arrays)
+
+
+def _as_input(name: str, wanted: Input, value: ArrayLike) -> Array:
+    array = np.asarray(value)
+    dtype = schema.DTYPES.get(wanted.data_type)
+    if dtype is not None and np.can_cast(array.dtype, dtype, "same_kind"):
+        array = array.astype(dtype, copy=False)  # ONNX Runtime would ignore the byte order
+    if not _accepts(wanted, array):
+        raise InvalidArgument(_mismatch(f"input {name!r}", wanted, array))
+    if array.shape[:1] == (0,):  # its losses divide by the count, which kills the process
+        raise InvalidArgument(f"input {name!r} is an empty batch")
+    return array
+
+
+def _accepts(wanted: Input, array: Array) -> bool:
+    sizes = array.shape if wanted.shape is None else wanted.shape
+    return (
+        array.dtype == schema.DTYPES.get(wanted.data_type, array.dtype)
+        and len(sizes) == array.ndim
+        and all(size in (None, actual) for size, actual in zip(sizes, array.shape, strict=True))
+    )
+
+
+def _mismatch(subject: str, wanted: Input, array: Array) -> str:
+    return (
+        f"{subject} must be {schema.DTYPES.get(wanted.data_type, array.dtype)} of shape "
+        f"{wanted.shape}, not {array.dtype} of shape {array.shape}"
+    )
