@@ -68,6 +68,7 @@ class Optimizer:
     """
 
     algorithm: ClassVar[str]
+    _may_be_empty: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -100,7 +101,7 @@ class Optimizer:
         cap = None if budget is None else parse_budget(budget)
 
         specs = GroupSpecs(self._algorithm, as_groups(params), defaults, as_parameter)
-        if not specs.tensors:
+        if not specs.tensors and not self._may_be_empty:
             raise InvalidArgument("params is empty; was it a generator that is already used up?")
         self._handle = Handle(
             config, specs, plan_for(self.algorithm, state_dtype, specs), cap, arena

@@ -222,6 +222,9 @@ fstep_status fstep_add_groups(fstep_optimizer *optimizer, const fstep_group_spec
 
 /* Reserves all deferred state. */
 fstep_status fstep_allocate_state(fstep_optimizer *optimizer, fstep_error *error);
+/* Reserves what a step with these gradients would. Reads none of their values. */
+fstep_status fstep_allocate_state_for(fstep_optimizer *optimizer, const fstep_tensor *gradients,
+                                      size_t count, fstep_error *error);
 
 /* Lends `count` floats of the arena, uninitialised, in which to add up gradients. They cost their
  * size rounded up to 64 bytes. Later calls give the same memory, unless they ask for more. */

@@ -113,6 +113,19 @@ fstep_status fstep_check_gradients(fstep_optimizer *optimizer, const fstep_tenso
     return status;
 }
 
+fstep_status fstep_allocate_state_for(fstep_optimizer *optimizer, const fstep_tensor *gradients,
+                                      size_t count, fstep_error *error) {
+    FSTEP_TRY(begin(optimizer, error));
+    fstep_status status = attach_gradients(optimizer, gradients, count, error);
+    if (status == FSTEP_OK) {
+        status = fstep_reserve_state(optimizer, optimizer->slots, error);
+    }
+    fstep_clear_state_since(optimizer, optimizer->pending.mark);
+    optimizer->pending.mark = optimizer->arena.free; /* so that the abort keeps it */
+    fstep_abort(optimizer);
+    return status;
+}
+
 static void detach_gradient(fstep_slot *slot) {
     slot->gradient = NULL;
     slot->gather_gradient = false;

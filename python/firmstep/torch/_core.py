@@ -1,0 +1,101 @@
+"""The NumPy optimizer, with the few extra calls that following torch takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import _optimizer
+from .._errors import NonFiniteGradient
+from .._group import Group
+from .._specs import GroupSpecs
+from .._state import Stored
+from .._tensors import Array, TensorTable, as_parameter
+from ..lowlevel import lib
+from ._threads import torch_threads, use_torch_threads
+
+
+class Core(_optimizer.Optimizer):
+    _may_be_empty = True  # every tensor may be frozen, or belong to another rank
+
+    def __init__(self, groups: list[dict[str, Any]], options: Mapping[str, Any]) -> None:
+        super().__init__(groups, {}, **options)
+        self.moments = self._algorithm.moments
+        self._follows_torch = options.get("threads") is None
+        self._threads: object = None
+
+    @property
+    def lock(self) -> Any:
+        return self._handle.lock
+
+    def follow_torch_threads(self) -> None:
+        if self._follows_torch and (threads := torch_threads()) != self._threads:
+            use_torch_threads(self._handle, *threads)
+            self._threads = threads
+
+    def add(self, groups: list[dict[str, Any]], joins: list[Group | None]) -> list[Group]:
+        """Adds the tensors of all groups or of none, and returns the group that each went to."""
+        specs = GroupSpecs(self._algorithm, list(groups), {}, as_parameter)
+        for spec, group in zip(specs.cdata, joins, strict=True):
+            if group is not None:
+                spec.join = group._cdata
+        before = len(self.groups)
+        self._add(specs)
+        created = iter(self.groups[before:])
+        return [group or next(created) for group in joins]
+
+    def move(self, name: str, array: Array) -> None:
+        table = TensorTable("parameter", [name], [array])
+        self._handle.call(lib.fstep_move_parameter, table.cdata, describe=table.describe)
+        self._params[name] = array
+
+    def allocate_state_for(self, names: list[str]) -> None:
+        zeros = [np.broadcast_to(np.float32(0), self._params[name].shape) for name in names]
+        table = TensorTable("gradient", names, zeros)
+        self._handle.call(lib.fstep_allocate_state_for, table.cdata, table.count)
+
+    def moment_count(self, group: Group) -> int:
+        return 2 + int(group.amsgrad) if self.algorithm == "adamw" else int(group.momentum != 0)
+
+    def stored(self, name: str, group: Group) -> Stored:
+        stored = self.state.stored(name)
+        if not self._params[name].size:  # which has no state in the core, but has in torch
+            encoded = self.state_dtype != "float32"
+            nothing = np.empty(1, np.uint8)[:0] if encoded else np.empty(stored.shape, np.float32)
+            stored.moments.update(dict.fromkeys(self.moments[: self.moment_count(group)], nothing))
+        return stored
+
+    def set_history(self, stored: Stored, step: int, warm: bool) -> None:
+        self._handle.call(lib.fstep_set_slot_history, stored.slot, step, warm)
+
+    @property
+    def deferred_bytes(self) -> int:
+        with self._handle.lock:
+            return int(lib.fstep_deferred_bytes(self._handle.cdata))
+
+    def _describe(self, gradients: Any) -> tuple[TensorTable, object]:
+        """Here `step` takes a table that is ready for C."""
+        return gradients, None
+
+    def prepare(self, table: TensorTable) -> Any:
+        """The first half of a step. Returns its report."""
+        arguments = table.cdata, table.count, self._report
+        self._handle.call(lib.fstep_prepare, *arguments, describe=table.describe)
+        return self._report
+
+    def abort(self) -> None:
+        lib.fstep_abort(self._handle.cdata)
+
+    def commit(self, table: TensorTable, clip_factor: float) -> None:
+        self._handle.call(lib.fstep_commit, clip_factor, describe=table.describe)
+
+    def skips(self, error: Exception) -> bool:
+        return self._skip and isinstance(error, NonFiniteGradient)
+
+
+class AdamWCore(Core):
+    algorithm = "adamw"
+
+
+class SGDCore(Core):
+    algorithm = "sgd"

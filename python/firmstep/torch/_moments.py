@@ -1,0 +1,126 @@
+"""A moment as torch holds it, in each state dtype.
+
+float32 and bfloat16 moments are tensors of the parameter's shape. An int8 moment is its encoded
+bytes, under a key of its own such as "exp_avg_int8", so that nothing takes it for numbers.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import InvalidArgument
+from .._settings import CODECS
+from .._state import decode_moment, encode_moment
+from .._tensors import Array
+from ..lowlevel import lib
+from ._tensors import is_placed_like, is_sharded, local, sharded_like
+
+_LARGEST = 2.0**127  # no step makes more, and every state dtype can hold it
+
+
+class Moment(NamedTuple):
+    """Names one moment of one parameter."""
+
+    parameter: Tensor
+    number: int
+    """0 for the first moment, which alone may be negative."""
+    key: str
+
+    def key_for(self, state_dtype: str) -> str:
+        return f"{self.key}_int8" if state_dtype == "int8" else self.key
+
+    def find(self, entry: Mapping[str, Any]) -> Tensor | None:
+        """This moment's tensor in an entry of `optimizer.state`, whatever its dtype."""
+        found = (entry.get(key) for key in (self.key, self.key_for("int8")))
+        return next((value for value in found if isinstance(value, Tensor)), None)
+
+    def wrap(self, memory: Array, state_dtype: str) -> Tensor:
+        """A tensor over memory that is laid out as the core stores it."""
+        tensor = torch.from_numpy(memory)
+        if state_dtype == "int8":
+            return tensor
+        if state_dtype == "bfloat16":
+            tensor = tensor.view(torch.bfloat16).view(local(self.parameter).shape)
+        return sharded_like(self.parameter, tensor)
+
+    def values(self, tensor: Tensor) -> Tensor:
+        """This process's part as float32, which may share the tensor's memory."""
+        if tensor.dtype == torch.uint8:
+            encoded, shape = tensor.cpu().contiguous().numpy(), tuple(local(self.parameter).shape)
+            return torch.from_numpy(decode_moment(CODECS["int8"], self.number, encoded, shape))
+        return local(tensor).detach().to("cpu", torch.float32).resolve_neg()
+
+    def check_form(self, tensor: Tensor, name: str) -> None:
+        shape = tuple(local(self.parameter).shape)
+        if tensor.dtype == torch.uint8:
+            shape = (self._encoded_bytes("int8"),)
+        elif not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
+            raise self._refusal(name, "must be a dense floating-point tensor")
+        elif is_sharded(tensor) and not is_placed_like(self.parameter, tensor):
+            raise self._refusal(name, "is not sharded like the parameter")
+        if local(tensor).shape != shape:
+            raise self._refusal(name, f"has the shape {tuple(local(tensor).shape)}, not {shape}")
+
+    def check_values(self, tensor: Tensor, name: str) -> None:
+        if (values := self.values(tensor)).numel():
+            least, most = map(float, torch.aminmax(values))
+            if not -_LARGEST <= least <= most <= _LARGEST:
+                raise self._refusal(name, "holds NaN, infinity or a value that would overflow")
+            if self.number and least < 0:
+                raise self._refusal(name, "holds a negative value")
+
+    def _refusal(self, name: str, fault: str) -> InvalidArgument:
+        return InvalidArgument(f"{self.key} of parameter {name!r} {fault}")
+
+    def store(self, tensor: Tensor, memory: Array, state_dtype: str) -> None:
+        """Writes the tensor to `memory`, rounding it to nearest if that holds less."""
+        if state_dtype == "float32":
+            memory[...] = self.values(tensor).numpy()
+        elif state_dtype == "int8" and tensor.dtype == torch.uint8:
+            memory[...] = tensor.cpu().numpy()
+        else:
+            encode_moment(CODECS[state_dtype], self.number, self.values(tensor).numpy(), memory)
+
+    def convert(self, tensor: Tensor, state_dtype: str) -> Tensor:
+        """The tensor itself if it has that dtype already."""
+        if state_dtype_of(tensor) == state_dtype:
+            return tensor
+        if state_dtype == "float32":  # torch's fused kernels need the parameter's layout
+            memory = torch.empty_like(local(self.parameter), dtype=torch.float32).numpy()
+        else:
+            memory = np.empty(self._encoded_bytes(state_dtype), np.uint8)
+        self.store(tensor, memory, state_dtype)
+        return self.wrap(memory, state_dtype)
+
+    def _encoded_bytes(self, state_dtype: str) -> int:
+        return int(lib.fstep_encoded_bytes(CODECS[state_dtype], local(self.parameter).numel()))
+
+
+def state_dtype_of(tensor: Tensor) -> str:
+    return "int8" if tensor.dtype == torch.uint8 else str(tensor.dtype).removeprefix("torch.")
+
+
+def moments_of(parameter: Tensor, keys: tuple[str, ...]) -> list[Moment]:
+    return [Moment(parameter, number, key) for number, key in enumerate(keys)]
+
+
+def without_moments(entry: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
+    return {k: v for k, v in entry.items() if str(k).removesuffix("_int8") not in keys}
+
+
+class Int8Entry(dict[str, Any]):
+    """An entry of `optimizer.state` that answers `entry["exp_avg"]` with a decoded copy."""
+
+    moments: list[Moment]
+
+    def __missing__(self, key: str) -> Tensor:
+        for moment in self.moments:
+            if moment.key == key and (encoded := moment.find(self)) is not None:
+                return sharded_like(moment.parameter, moment.values(encoded))
+        raise KeyError(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)

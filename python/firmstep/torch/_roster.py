@@ -1,0 +1,223 @@
+"""Keeps a core's tensors and groups the same as those of `param_groups`."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from .._errors import InvalidArgument, MemoryAllocationFailed
+from .._group import Group
+from .._optimizer import Memory
+from .._plan import plan
+from .._settings import ALGORITHMS
+from .._sizes import format_shortfall
+from .._tensors import Array, address_of
+from ._core import Core
+from ._settings import ParamGroup, settings_of
+from ._tensors import view_of
+
+_RECORD_BYTES = 2048  # more than the core needs to describe any tensor and its group
+_SPARE_BYTES = 64 << 20
+
+
+@dataclass(eq=False)
+class Member:
+    """A parameter that the core knows."""
+
+    parameter: Tensor
+    name: str
+    group: Group
+
+
+class _Wanted(NamedTuple):
+    """A parameter that is to be trained."""
+
+    parameter: Tensor
+    label: str
+    array: Array
+
+
+class Roster:
+    """The core can add tensors and follow them to new memory. For any other change, a new core
+    takes its place, and the state moves over as if it were being loaded."""
+
+    def __init__(self, core_type: type[Core], options: Mapping[str, Any]) -> None:
+        self.algorithm = ALGORITHMS[core_type.algorithm]
+        self.options = dict(options)
+        self._core_type = core_type
+        self._capped = any(options.get(key) is not None for key in ("budget", "arena"))
+        self._members: dict[int, Member] = {}
+        self._room = 0
+        self.core: Core  # made by the first call of arrange()
+
+    @property
+    def memory(self) -> Memory:
+        used, budget = self.core.memory
+        return Memory(used, budget if self._capped else used + self.core.deferred_bytes)
+
+    def arrange(self, groups: list[ParamGroup], has_history: bool) -> list[Member]:
+        """Returns the parameters that are trained, in order."""
+        settings = [settings_of(self.algorithm, group) for group in groups]
+        wanted = list(_trained(groups))
+        if not hasattr(self, "core"):
+            self._build(settings, wanted)
+        elif obstacle := self._adjust(groups, settings, wanted):
+            self._replace(settings, wanted, obstacle, has_history)
+        return [self._members[id(one.parameter)] for group in wanted for one in group]
+
+    def homes(self, group: ParamGroup) -> list[Group]:
+        """The core's groups that hold this group's parameters: one, unless it was merged."""
+        known = filter(None, map(self._members.get, map(id, group["params"])))
+        return list(dict.fromkeys(member.group for member in known))
+
+    def _adjust(
+        self, groups: list[ParamGroup], settings: list[ParamGroup], wanted: list[list[_Wanted]]
+    ) -> str | None:
+        """Changes the core in place, or else says what is in the way."""
+        homes = [self.homes(group) for group in groups]
+        if len({home for some in homes for home in some}) < sum(map(len, homes)):
+            return "a parameter has moved to another group"
+        for some, chosen in zip(homes, settings, strict=True):
+            if "amsgrad" in chosen and any(home.amsgrad != chosen["amsgrad"] for home in some):
+                return "amsgrad has changed"
+        departed = self._members.keys() - {id(p) for group in groups for p in group["params"]}
+        arrays = [one.array for one in itertools.chain(*wanted) if self._is_new(one)]
+        needed = self._most_bytes([*self.core.params.values(), *arrays])
+        if not self._capped and (departed or needed > self._room):
+            return "the parameters have changed"
+        try:
+            self._follow_moves(wanted)
+        except InvalidArgument as refusal:
+            return f"the memory of a parameter was replaced ({refusal})"
+        try:
+            self._add(settings, wanted, homes)
+        except (InvalidArgument, MemoryAllocationFailed):
+            if not departed:
+                raise
+            return "a parameter was replaced"
+        return None
+
+    def _is_new(self, one: _Wanted) -> bool:
+        return id(one.parameter) not in self._members
+
+    def _follow_moves(self, wanted: list[list[_Wanted]]) -> None:
+        for one in itertools.chain(*wanted):
+            member = self._members.get(id(one.parameter))
+            if member and _place(one.array) != _place(self.core.params[member.name]):
+                self.core.move(member.name, one.array)
+
+    def _add(
+        self, settings: list[ParamGroup], wanted: list[list[_Wanted]], homes: list[list[Group]]
+    ) -> None:
+        new = [list(filter(self._is_new, group)) for group in wanted]
+        if specs := _specs(settings, new, set(self.core.params)):
+            joins = [some[0] if some else None for some in itertools.compress(homes, new)]
+            self._enrol(specs, new, self.core.add(specs, joins))
+
+    def _replace(
+        self, settings: list[ParamGroup], wanted: list[list[_Wanted]], why: str, has_history: bool
+    ) -> None:
+        if has_history and self.options.get("arena") is not None:
+            raise InvalidArgument(
+                f"{why}, and state cannot be rearranged inside arena=; "
+                "make a new optimizer and load this one's state_dict()"
+            )
+        if has_history or not self._capped:
+            self._build(settings, wanted, why if self._capped else None)
+            return
+        # There is nothing to carry over, so the old core can make way first.
+        self._members = {}
+        del self.core
+        try:
+            self._build(settings, wanted)
+        finally:
+            if not hasattr(self, "core"):
+                self._build([], [])
+
+    def _build(
+        self, settings: list[ParamGroup], wanted: list[list[_Wanted]], beside_old: str | None = None
+    ) -> None:
+        specs = _specs(settings, wanted, set())
+        # Without a cap there is room to grow: address space costs nothing until it is touched.
+        room = 2 * self._most_bytes([one.array for one in itertools.chain(*wanted)]) + _SPARE_BYTES
+        options = self.options if self._capped else {**self.options, "budget": room}
+        if beside_old:
+            self._check_both_fit(specs, beside_old)
+        core = self._core_type(specs, options)
+        self.core, self._room, self._members = core, room, {}
+        self._enrol(specs, wanted, list(core.groups))
+
+    def _check_both_fit(self, specs: list[ParamGroup], why: str) -> None:
+        used, budget = self.core.memory
+        need = plan(specs, self.core.algorithm, state_dtype=self.core.state_dtype)
+        if (required := used + need.nbytes) > budget:
+            needed, available = format_shortfall(required, budget)
+            raise MemoryAllocationFailed(
+                f"{why}, so the state must be copied, which needs {needed} for a moment but the "
+                f"budget is {available}; undo the change, or make a new optimizer and load this "
+                "one's state_dict()",
+                required,
+                budget,
+            )
+
+    def _enrol(
+        self, specs: list[ParamGroup], wanted: list[list[_Wanted]], homes: list[Group]
+    ) -> None:
+        for spec, group, home in zip(specs, filter(None, wanted), homes, strict=False):
+            for name, one in zip(spec["params"], group, strict=True):
+                self._members[id(one.parameter)] = Member(one.parameter, name, home)
+
+    def _most_bytes(self, arrays: list[Array]) -> int:
+        return sum(array.nbytes * len(self.algorithm.moments) + _RECORD_BYTES for array in arrays)
+
+
+def is_trained(parameter: Tensor) -> bool:
+    """torch steps whatever has a gradient, even one that was set by hand."""
+    return parameter.requires_grad or parameter.grad is not None
+
+
+def _trained(groups: list[ParamGroup]) -> Iterator[list[_Wanted]]:
+    numbers = map(str, itertools.count())
+    labels: dict[int, str] = {}
+    for group in groups:
+        names = group.get("param_names", ())
+        if len(names) != len(group["params"]):  # ZeroRedundancyOptimizer shards only the tensors
+            names = itertools.islice(numbers, len(group["params"]))
+        found = []
+        for label, parameter in zip(map(str, names), group["params"], strict=True):
+            if not is_trained(parameter):
+                continue
+            if id(parameter) in labels:
+                raise InvalidArgument(
+                    f"parameters {labels[id(parameter)]!r} and {label!r} are the same tensor; "
+                    "list a tied weight once, as model.parameters() does"
+                )
+            labels[id(parameter)] = label
+            found.append(_Wanted(parameter, label, view_of(parameter, "parameter", label)))
+        yield found
+
+
+def _specs(
+    settings: list[ParamGroup], wanted: list[list[_Wanted]], taken: set[str]
+) -> list[ParamGroup]:
+    """Group dicts for the core, without the empty ones."""
+    repeats = itertools.count(2)
+
+    def unique(label: str) -> str:  # torch allows a name twice
+        name = label
+        while name in taken or not name:
+            name = f"{label}#{next(repeats)}"
+        taken.add(name)
+        return name
+
+    return [
+        {**chosen, "params": {unique(one.label): one.array for one in group}}
+        for chosen, group in zip(settings, wanted, strict=True)
+        if group
+    ]
+
+
+def _place(array: Array) -> object:
+    return address_of(array), array.shape, array.strides

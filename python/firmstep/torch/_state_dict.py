@@ -1,0 +1,58 @@
+"""State dicts that torch's optimizers can read, and that `weights_only=True` accepts."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from ._moments import moments_of, state_dtype_of, without_moments
+from ._settings import ParamGroup
+from ._tensors import is_sharded
+
+StateDict = dict[str, Any]
+
+
+def pack(
+    packed: StateDict, groups: list[ParamGroup], keys: tuple[str, ...], state_dtype: str | None
+) -> None:
+    """Finishes, in place, what torch.optim.Optimizer.state_dict has begun."""
+    for group, saved in zip(groups, packed["param_groups"], strict=True):
+        saved.pop("schedule", None)  # an object, which belongs to the program; its position stays
+        for index, parameter in zip(saved["params"], group["params"], strict=True):
+            if entry := packed["state"].get(index):
+                packed["state"][index] = _pack_entry(entry, parameter, keys, state_dtype)
+
+
+def _pack_entry(
+    entry: Mapping[str, Any], parameter: Tensor, keys: tuple[str, ...], state_dtype: str | None
+) -> dict[str, Any]:
+    packed = without_moments(entry, keys)
+    for moment in moments_of(parameter, keys):
+        if (tensor := moment.find(entry)) is None:
+            continue
+        chosen = state_dtype or state_dtype_of(tensor)
+        # Encoded bytes cannot be resharded. bfloat16 can, and holds every int8 value exactly.
+        if chosen == "int8" and is_sharded(parameter):
+            chosen = "bfloat16"
+        if chosen == "int8":
+            packed[moment.key] = chosen  # torch's SGD would take a missing buffer for a fresh start
+        packed[moment.key_for(chosen)] = moment.convert(tensor, chosen)
+    return packed
+
+
+@dataclass
+class _Sealed:
+    """Hides an entry from torch's loader, which would cast all its tensors to float32."""
+
+    entry: Any
+
+
+def seal(saved: StateDict) -> StateDict:
+    return {**saved, "state": {key: _Sealed(entry) for key, entry in saved["state"].items()}}
+
+
+def unseal(value: Any) -> Any:
+    """A copy of the entry, so that the caller's dict is never edited."""
+    entry = value.entry if isinstance(value, _Sealed) else value
+    return dict(entry) if isinstance(entry, Mapping) else entry

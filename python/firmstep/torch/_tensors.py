@@ -1,0 +1,80 @@
+"""Which torch tensors the core may read, and how it sees them."""
+
+import sys
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import InvalidArgument
+from .._tensors import Array
+
+_kind_of = attrgetter("dtype", "shape", "is_cpu")
+
+
+def is_sharded(tensor: object) -> bool:
+    # Importing torch.distributed.tensor is slow, and whoever has a DTensor has done so.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """The part of a tensor that this process holds."""
+    part: Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    return part
+
+
+def sharded_like(parameter: Any, part: Tensor) -> Tensor:
+    """The inverse of `local`, for a tensor of the parameter's shape."""
+    if not is_sharded(parameter):
+        return part
+    from torch.distributed.tensor import DTensor
+
+    placing = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(part, *placing, shape=parameter.shape, stride=parameter.stride())
+
+
+def is_placed_like(parameter: Any, tensor: Any) -> bool:
+    """Whether the local parts of the two hold the same elements."""
+    placing = attrgetter("device_mesh", "placements")
+    if is_sharded(parameter) and is_sharded(tensor):
+        return bool(placing(parameter) == placing(tensor))
+    return is_sharded(parameter) == is_sharded(tensor)
+
+
+def layouts(tensors: list[Tensor]) -> list[Any]:
+    """All that gives meaning to each tensor's address. Every loop runs in C."""
+    kinds, strides = map(_kind_of, tensors), map(Tensor.stride, tensors)
+    return list(zip(kinds, strides, map(Tensor.is_neg, tensors), strict=True))
+
+
+def addresses(tensors: list[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
+
+
+def view_of(tensor: Tensor, role: str, name: str) -> Array:
+    """The tensor's local memory as an array, which keeps it alive."""
+    tensor = local(tensor)
+    if fault := _fault(tensor):
+        raise InvalidArgument(f"{role} {name!r} {fault}")
+    return np.from_dlpack(tensor.detach())  # numpy() would forbid resizing it for good
+
+
+def _fault(tensor: Tensor) -> str | None:
+    if torch.nn.parameter.is_lazy(tensor):
+        return "is not initialised yet; run a forward pass before making the optimizer"
+    if not tensor.is_cpu:
+        return f"is on the device {tensor.device}; firmstep runs on the CPU only"
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return f"is {'nested' if tensor.is_nested else tensor.layout}; it must be dense"
+    if tensor.dtype != torch.float32:
+        return f"is {tensor.dtype}; convert it to torch.float32, or freeze the parameter"
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"is a {type(tensor).__name__}, whose memory may not hold its values"
+    if tensor.is_neg():
+        return "is a negated view; use resolve_neg()"
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        return "has had its storage freed"
+    return None
