@@ -11,7 +11,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).resolve().parent
 RUNTIME = ROOT / "runtime"
-HEADERS = [RUNTIME / "include/firmstep.h", RUNTIME / "host/firmstep_threads.h"]
+HEADERS = [RUNTIME / "include/firmstep.h", *sorted(RUNTIME.glob("host/firmstep_*.h"))]
 
 # Fused multiply-add would change the last bit on some CPUs and not on others.
 FLAGS = ["-std=c11", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]

@@ -4,6 +4,8 @@ from . import lowlevel
 from ._algorithms import SGD, AdamW
 from ._arena import file_arena
 from ._checkpoint.model import Checkpoint, GroupRecord
+from ._checkpoint.reading import load_checkpoint
+from ._checkpoint.writing import save_checkpoint
 from ._errors import (
     AccessFailed,
     Error,
@@ -52,7 +54,9 @@ __all__ = [
     "StepInfo",
     "backends",
     "file_arena",
+    "load_checkpoint",
     "lowlevel",
     "plan",
     "runtime_path",
+    "save_checkpoint",
 ]

@@ -6,7 +6,11 @@ from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypedDict
 
 from ._budget import parse_budget
+from ._checkpoint import live
+from ._checkpoint.extras import frozen_arrays
+from ._checkpoint.model import Checkpoint, Property
 from ._errors import BAD_NUMBERS, InvalidArgument, call, exception_for
+from ._files import FilePath
 from ._gradients import GradientCache, by_name, present
 from ._group import Group
 from ._handle import Handle
@@ -47,6 +51,7 @@ class Options(TypedDict, total=False):
     defer_state: bool
     threads: int | None
     backend: str | None
+    frozen: Mapping[str, Any] | None
 
 
 _new_tuple = tuple.__new__  # a third of the cost of StepInfo(...)
@@ -65,6 +70,7 @@ class Optimizer:
         defer_state: Reserves a tensor's moments at its first gradient, not now.
         threads: The most threads that a large step uses. None is one a CPU, up to 8.
         backend: One of `backends()`. None is the fastest.
+        frozen: Tensors of any dtype that are not trained, but are saved and loaded.
     """
 
     algorithm: ClassVar[str]
@@ -83,6 +89,7 @@ class Optimizer:
         defer_state: bool = False,
         threads: int | None = None,
         backend: str | None = None,
+        frozen: Mapping[str, Any] | None = None,
     ) -> None:
         self._algorithm = ALGORITHMS[self.algorithm]
         self._defaults = dict(defaults)
@@ -115,6 +122,10 @@ class Optimizer:
         self.threads = self._handle.use_threads(threads)
         #: How many steps `nonfinite="skip"` has left out.
         self.skipped_steps = 0
+        #: Saved with the parameters, and loaded in place. A load adds those that are not here.
+        self.frozen: dict[str, Any] = frozen_arrays(frozen or {})
+        #: Your own ints, floats and text. They are saved, and a load replaces them.
+        self.properties: dict[str, Property] = {}
 
     def step(self, gradients: Tensors | None = None) -> StepInfo:
         """Updates, in place, each parameter that has a gradient. Gradients are only read.
@@ -186,6 +197,39 @@ class Optimizer:
     def allocate_state(self) -> None:
         """Reserves all deferred state now."""
         self._handle.call(lib.fstep_allocate_state)
+
+    def save(
+        self,
+        path: FilePath,
+        *,
+        weights_only: bool = False,
+        properties: Mapping[str, Property] | None = None,
+        frozen: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Writes a checkpoint. Whenever power fails, `path` is the whole old file or the new one.
+
+        `properties` and `frozen` go on top of the optimizer's own, for this file only.
+        """
+        live.save(self, path, frozen or {}, properties or {}, weights_only)
+
+    def load(
+        self, path: FilePath, *, weights_only: bool = False, convert_state: bool = False
+    ) -> None:
+        """Verifies a checkpoint, then loads it in place: weights, state, settings and properties.
+
+        `convert_state` allows moments that were saved with another `state_dtype`.
+        """
+        live.load(self, path, weights_only, convert_state)
+
+    def checkpoint(self) -> Checkpoint:
+        """A copy of all that `save` writes."""
+        return live.checkpoint(self)
+
+    def restore(
+        self, checkpoint: Checkpoint, *, weights_only: bool = False, convert_state: bool = False
+    ) -> None:
+        """`load`, from memory. A checkpoint without groups starts the state afresh."""
+        live.restore(self, checkpoint, weights_only, convert_state)
 
     def _all_groups(self) -> list[Group]:
         with self._handle.lock:

@@ -10,6 +10,7 @@ from ._errors import InvalidArgument
 from ._schedules import schedule_from_c, schedule_to_c
 from .lowlevel import ffi, lib
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 
@@ -60,7 +61,7 @@ def choose(setting: str, value: object, choices: Mapping[str, T]) -> T:
     return choices[value]
 
 
-def key_of(choices: Mapping[str, T], value: T) -> str:
+def key_of(choices: Mapping[K, T], value: T) -> K:
     return next(name for name, choice in choices.items() if choice == value)
 
 

@@ -20,6 +20,9 @@ DTYPES = {
     for name in ["bool", "float16", "float32", "float64"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 }
+#: NumPy has no bfloat16, so a frozen tensor of that type is held as its bits.
+BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
+DTYPES[BFLOAT16] = lib.FSTEP_BFLOAT16
 
 _SHOWS_LAYOUT = (lib.FSTEP_BAD_DTYPE, lib.FSTEP_SHAPE_MISMATCH)
 

@@ -39,6 +39,7 @@ typedef enum fstep_status {
 typedef enum fstep_reason {
     FSTEP_STEP_PENDING = 0x0200,
     FSTEP_NO_STEP_PENDING,
+    FSTEP_HALF_LOADED,
 
     FSTEP_NULL_ARGUMENT = 0x1200,
     FSTEP_BAD_BACKEND,
@@ -66,8 +67,32 @@ typedef enum fstep_reason {
     FSTEP_BAD_NESTEROV,
     FSTEP_BAD_SCHEDULE,
     FSTEP_FIXED_SETTING,
+    FSTEP_BAD_MEDIUM,
+    FSTEP_BAD_TEXT,
+    FSTEP_NOT_STORABLE,
+    FSTEP_CHECKPOINT_TOO_LARGE,
 
-    FSTEP_ARENA_TOO_SMALL = 0x2100
+    FSTEP_NO_CHECKPOINT = 0x2000,
+
+    FSTEP_ARENA_TOO_SMALL = 0x2100,
+
+    FSTEP_READ_FAILED = 0x2200,
+    FSTEP_WRITE_FAILED,
+    FSTEP_MEDIUM_FULL,
+
+    FSTEP_NOT_A_CHECKPOINT = 0x2400,
+    FSTEP_TRUNCATED,
+    FSTEP_BAD_CHECKSUM,
+    FSTEP_MALFORMED,
+    FSTEP_BAD_MOMENT,
+    FSTEP_BAD_SETTING,
+    FSTEP_NEWER_VERSION,
+    FSTEP_NO_STATE_SAVED,
+    FSTEP_OTHER_IN_CHECKPOINT,
+    FSTEP_OTHER_GROUP,
+    FSTEP_OTHER_SHAPE,
+    FSTEP_NOT_IN_CHECKPOINT,
+    FSTEP_ONLY_IN_CHECKPOINT
 } fstep_reason;
 
 typedef struct fstep_error {
@@ -333,6 +358,131 @@ void fstep_encode_moment(const fstep_codec *codec, fstep_backend backend, size_t
                          const float *values, size_t count, void *encoded);
 void fstep_decode_moment(const fstep_codec *codec, fstep_backend backend, size_t moment,
                          const void *encoded, size_t count, float *values);
+
+/* ---- Checkpoints --------------------------------------------------------------------------- */
+
+#define FSTEP_FORMAT_VERSION 1
+#define FSTEP_MAX_HEADER 100000000 /* bytes of JSON, as in safetensors, and of manifest */
+#define FSTEP_MAX_RECORDS 1000000  /* groups, parameters, frozen tensors and properties */
+#define FSTEP_MIN_BUFFER 128
+
+/* A file, or a stretch of flash. Each callback returns true on success, and must not call the
+ * optimizer. Reads have any offset and size. Writes start at multiples of `write_size` and are
+ * multiples of it long, padded with 0xFF. Their `data` may have any alignment. */
+typedef struct fstep_medium {
+    void *context;
+    bool (*read)(void *context, size_t offset, void *data, size_t size);
+    bool (*write)(void *context, size_t offset, const void *data, size_t size);
+    bool (*erase)(void *context, size_t offset); /* one block of a store; NULL if not needed */
+    bool (*sync)(void *context);                 /* NULL if writes are durable at once */
+    size_t origin, size;                         /* the offsets that may be used */
+    size_t write_size, erase_size;               /* 0 means 1 */
+    void *buffer;
+    size_t buffer_size; /* at least FSTEP_MIN_BUFFER and `write_size`, and longer than any name */
+} fstep_medium;
+
+typedef struct fstep_property {
+    const char *name;
+    fstep_dtype dtype; /* FSTEP_INT64, FSTEP_FLOAT64, or FSTEP_UINT8 for UTF-8 text */
+    void *value;
+    size_t size; /* of text, in bytes. Loading takes shorter text too, and zeroes the rest. */
+} fstep_property;
+
+/* What goes with the parameters; NULL is all zero. A load fills each frozen tensor and property
+ * that is listed here, fails if one is missing, and passes over others. Long lists are quickest in
+ * the order of their names. */
+typedef struct fstep_contents {
+    const fstep_tensor *frozen; /* of any dtype and strides */
+    size_t frozen_count;
+    const fstep_property *properties;
+    size_t property_count;
+    bool weights_only; /* leaves out the moments, step counts and settings */
+} fstep_contents;
+
+/* Writes from the medium's origin on, and syncs. This alone is not safe against power loss: use a
+ * store, or rename a new file. `size` may be NULL. Without a medium, only `size` is worked out. */
+fstep_status fstep_save(const fstep_optimizer *optimizer, const fstep_contents *contents,
+                        const fstep_medium *medium, size_t *size, fstep_error *error);
+
+/* Reads the medium twice: to verify it all, then to load it. If it fails or changes in between,
+ * calls that change or save the optimizer return FSTEP_INVALID_STATE until a load succeeds.
+ * The error's subject may point into the medium's buffer. */
+fstep_status fstep_load(fstep_optimizer *optimizer, const fstep_contents *contents,
+                        const fstep_medium *medium, fstep_error *error);
+
+/* A store keeps a checkpoint in each half of a medium, and overwrites the older. Whenever power or
+ * a callback fails, it then yields the old checkpoint or the new. A read of a half-written cell
+ * must succeed, with any bytes. An empty store gives FSTEP_NOT_FOUND. */
+fstep_status fstep_store_save(const fstep_optimizer *optimizer, const fstep_contents *contents,
+                              const fstep_medium *store, fstep_error *error);
+fstep_status fstep_store_load(fstep_optimizer *optimizer, const fstep_contents *contents,
+                              const fstep_medium *store, fstep_error *error);
+
+/* ---- Checkpoints without an optimizer, for tools ------------------------------------------- */
+
+typedef enum fstep_algorithm_id {
+    FSTEP_UNKNOWN_ALGORITHM,
+    FSTEP_ADAMW,
+    FSTEP_SGD
+} fstep_algorithm_id;
+
+typedef struct fstep_summary {
+    double max_grad_norm; /* negative if unknown */
+    fstep_algorithm_id algorithm;
+    fstep_dtype state_dtype;
+} fstep_summary;
+
+typedef enum fstep_record_kind {
+    FSTEP_END,
+    FSTEP_GROUP, /* followed by its parameters */
+    FSTEP_PARAMETER,
+    FSTEP_FROZEN,
+    FSTEP_PROPERTY
+} fstep_record_kind;
+
+typedef struct fstep_record {
+    fstep_record_kind kind;
+    fstep_tensor tensor; /* a group has only a name, which may be empty */
+    uint64_t step;
+    /* A parameter's, as in fstep_slot_info. */
+    size_t moment_count;
+    void *moments[FSTEP_MAX_MOMENTS];
+    bool warm;
+    /* A group's. Without settings, only `hyper.lr` counts. */
+    bool has_settings, has_lr;
+    double lr;
+    fstep_hyper hyper;
+} fstep_record;
+
+/* Like fstep_save. The caller makes sure that names are unique. */
+fstep_status fstep_save_records(const fstep_summary *summary, const fstep_record *records,
+                                size_t count, const fstep_medium *medium, size_t *size,
+                                fstep_error *error);
+
+typedef struct fstep_cursor {
+    size_t at, end;
+    uint32_t crc, expected;
+} fstep_cursor;
+
+typedef struct fstep_reader {
+    fstep_summary summary;
+    size_t size, group_count;
+    fstep_record record; /* its pointers to data are NULL, and its name is in the buffer */
+    size_t offsets[1 + FSTEP_MAX_MOMENTS]; /* from the origin to its values, then its moments */
+    /* Private. */
+    const fstep_medium *medium;
+    fstep_cursor manifest, data;
+    size_t records_left, sizes[FSTEP_MAX_RANK];
+    unsigned crc_kernel;
+    bool unsound;
+} fstep_reader;
+
+/* Verifies all but the tensors' data. fstep_next_record then gives records up to FSTEP_END. */
+fstep_status fstep_open_checkpoint(fstep_reader *reader, const fstep_medium *medium,
+                                   fstep_error *error);
+fstep_status fstep_next_record(fstep_reader *reader, fstep_error *error);
+/* Verifies the data too. */
+fstep_status fstep_verify_checkpoint(const fstep_medium *medium, fstep_error *error);
 
 /* cdef: end */
 

@@ -68,6 +68,7 @@ const fstep_algorithm *fstep_adamw(void) {
                      .beta2 = 0.999,
                      .eps = 1e-8,
                      .correct_bias = true},
+        .id = FSTEP_ADAMW,
         .check = check,
         .moment_count = moment_count,
         .gradient_limit = gradient_limit,

@@ -8,6 +8,9 @@ fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *err
     if (optimizer->pending.mark.low) {
         return fstep_fail(error, FSTEP_STEP_PENDING, NULL);
     }
+    if (optimizer->torn_weights || optimizer->torn_state) {
+        return fstep_fail(error, FSTEP_HALF_LOADED, NULL);
+    }
     return FSTEP_OK;
 }
 

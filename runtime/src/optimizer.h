@@ -29,9 +29,12 @@ struct fstep_slot {
     const fstep_tensor *gradient; /* NULL outside a step */
     uint8_t rank;
     bool warm;
-    bool gather_weights;  /* the parameter is not dense in the order of its state */
-    bool gather_gradient; /* nor is this step's gradient */
-    size_t sizes[];       /* followed by the memory order and the name */
+    bool gather_weights; /* the parameter is not dense in the order of its state */
+    union {
+        bool gather_gradient; /* nor is this step's gradient */
+        bool in_checkpoint;   /* during a load */
+    };
+    size_t sizes[]; /* followed by the memory order and the name */
 };
 
 static inline const uint8_t *fstep_slot_order(const fstep_slot *slot) {
@@ -72,8 +75,9 @@ struct fstep_optimizer {
     fstep_group *groups, **groups_end;
     fstep_slot *slots, **slots_end;
     fstep_slot *roots[FSTEP_TREES];
-    size_t slot_count;
-    fstep_extent sums; /* the part of the arena that is lent to the caller */
+    unsigned slot_count : 30;
+    bool torn_weights : 1, torn_state : 1; /* a load failed while it was writing them */
+    fstep_extent sums;                     /* the part of the arena that is lent to the caller */
     /* A pointer, so that a program without threads links no code for them. */
     fstep_tally (*run_in_parallel)(const fstep_optimizer *optimizer, fstep_pass *pass);
     fstep_parallel_for parallel_for;
@@ -88,6 +92,7 @@ _Static_assert(offsetof(fstep_slot, sizes) <= FSTEP_SLOT_BYTES, "update firmstep
 
 struct fstep_algorithm {
     fstep_hyper defaults;
+    fstep_algorithm_id id;
     fstep_status (*check)(const fstep_hyper *hyper, fstep_error *error);
     size_t (*moment_count)(const fstep_hyper *hyper);
     /* No gradient up to this size overflows anything. At least FSTEP_SAFE_GRADIENT. */
@@ -132,6 +137,8 @@ fstep_status fstep_check_like(const fstep_slot *slot, const fstep_tensor *tensor
 fstep_status fstep_register(fstep_optimizer *optimizer, fstep_group *group,
                             const fstep_tensor *parameter, fstep_error *error);
 fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_MAX_RANK]);
+size_t fstep_slot_moments(const fstep_optimizer *optimizer, const fstep_slot *slot,
+                          void *moments[FSTEP_MAX_MOMENTS]);
 
 /* state.c */
 size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count);

@@ -39,6 +39,7 @@ static void derive(const fstep_slot *slot, fstep_coefficients *c) {
 const fstep_algorithm *fstep_sgd(void) {
     static const fstep_algorithm sgd = {
         .defaults = {.lr = 1e-3},
+        .id = FSTEP_SGD,
         .check = check,
         .moment_count = moment_count,
         .gradient_limit = gradient_limit,

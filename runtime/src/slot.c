@@ -112,6 +112,20 @@ fstep_slot *fstep_next_slot(const fstep_optimizer *optimizer, const fstep_slot *
     return previous ? previous->next : optimizer->slots;
 }
 
+size_t fstep_slot_moments(const fstep_optimizer *optimizer, const fstep_slot *slot,
+                          void *moments[FSTEP_MAX_MOMENTS]) {
+    if (!slot->state) {
+        return 0;
+    }
+    const size_t in_use = optimizer->config.algorithm->moment_count(&slot->group->hyper);
+    const size_t kept = in_use ? in_use : 1; /* SGD keeps its buffer while its momentum is zero */
+    const size_t bytes = fstep_encoded_bytes(optimizer->config.state, slot->count);
+    for (size_t moment = 0; moment < kept; ++moment) {
+        moments[moment] = slot->state + moment * bytes;
+    }
+    return kept;
+}
+
 void fstep_inspect_slot(const fstep_optimizer *optimizer, const fstep_slot *slot,
                         fstep_slot_info *info) {
     *info = (fstep_slot_info){
@@ -126,14 +140,7 @@ void fstep_inspect_slot(const fstep_optimizer *optimizer, const fstep_slot *slot
         .moment_bytes = fstep_encoded_bytes(optimizer->config.state, slot->count),
     };
     fstep_slot_tensor(slot, info->strides);
-    if (slot->state) {
-        /* SGD keeps its buffer while its momentum is set to zero. */
-        const size_t in_use = optimizer->config.algorithm->moment_count(&slot->group->hyper);
-        info->moment_count = in_use ? in_use : 1;
-    }
-    for (size_t moment = 0; moment < info->moment_count; ++moment) {
-        info->moments[moment] = slot->state + moment * info->moment_bytes;
-    }
+    info->moment_count = fstep_slot_moments(optimizer, slot, info->moments);
 }
 
 fstep_status fstep_set_slot_history(fstep_optimizer *optimizer, fstep_slot *slot, uint64_t step,

@@ -81,6 +81,50 @@ const char *fstep_reason_text(fstep_reason reason) {
         return "cannot change once the group exists";
     case FSTEP_ARENA_TOO_SMALL:
         return "is too small";
+    case FSTEP_HALF_LOADED:
+        return "a load failed midway; load a checkpoint again";
+    case FSTEP_BAD_MEDIUM:
+        return "does not suit this medium or checkpoint";
+    case FSTEP_BAD_TEXT:
+        return "needs a name in valid UTF-8";
+    case FSTEP_NOT_STORABLE:
+        return "has a type or size that a checkpoint cannot hold";
+    case FSTEP_CHECKPOINT_TOO_LARGE:
+        return "is past the limit of 1,000,000 records or 100 MB of header";
+    case FSTEP_NO_CHECKPOINT:
+        return "holds no checkpoint";
+    case FSTEP_READ_FAILED:
+        return "could not be read";
+    case FSTEP_WRITE_FAILED:
+        return "could not be written";
+    case FSTEP_MEDIUM_FULL:
+        return "does not fit on the medium";
+    case FSTEP_NOT_A_CHECKPOINT:
+        return "is not a firmstep checkpoint";
+    case FSTEP_TRUNCATED:
+        return "is truncated";
+    case FSTEP_BAD_CHECKSUM:
+        return "is corrupt: its checksum does not match";
+    case FSTEP_MALFORMED:
+        return "is corrupt: its manifest is malformed";
+    case FSTEP_BAD_MOMENT:
+        return "has a moment that is NaN, infinite or a negative variance";
+    case FSTEP_BAD_SETTING:
+        return "is out of range in the checkpoint";
+    case FSTEP_NEWER_VERSION:
+        return "needs a newer version of firmstep";
+    case FSTEP_NO_STATE_SAVED:
+        return "holds only weights";
+    case FSTEP_OTHER_IN_CHECKPOINT:
+        return "is different in the checkpoint";
+    case FSTEP_OTHER_GROUP:
+        return "is in another group in the checkpoint";
+    case FSTEP_OTHER_SHAPE:
+        return "has another shape or dtype in the checkpoint";
+    case FSTEP_NOT_IN_CHECKPOINT:
+        return "is missing from the checkpoint";
+    case FSTEP_ONLY_IN_CHECKPOINT:
+        return "is in the checkpoint but not in this optimizer";
     }
     return "unknown reason";
 }

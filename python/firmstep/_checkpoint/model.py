@@ -15,6 +15,12 @@ Property = int | float | str
 
 #: Each moment's number, under torch's name for it.
 MOMENTS = {key: index for kind in ALGORITHMS.values() for index, key in enumerate(kind.moments)}
+ALGORITHM_IDS = {None: lib.FSTEP_UNKNOWN_ALGORITHM, "adamw": lib.FSTEP_ADAMW, "sgd": lib.FSTEP_SGD}
+STATE_DTYPES = {
+    "float32": lib.FSTEP_FLOAT32,
+    "bfloat16": lib.FSTEP_BFLOAT16,
+    "int8": lib.FSTEP_INT8,
+}
 
 
 @dataclass(kw_only=True, eq=False)
@@ -68,7 +74,7 @@ class Checkpoint:
 
     def _recode(self, name: str, state: dict[str, Any], state_dtype: str) -> dict[str, Any]:
         recoded = dict(state)
-        for key, moment in self._moments(name, state).items():
+        for key, moment in self.moments_of(name, state).items():
             if self.state_dtype != "float32":
                 shape = np.shape(self.params[name])
                 moment = decode_moment(CODECS[self.state_dtype], MOMENTS[key], moment, shape)
@@ -82,7 +88,7 @@ class Checkpoint:
             recoded[key] = moment
         return recoded
 
-    def _moments(self, name: str, state: dict[str, Any]) -> dict[str, Array]:
+    def moments_of(self, name: str, state: dict[str, Any]) -> dict[str, Array]:
         """A parameter's moments in the core's order, row-major, and of the size that it expects."""
         if name not in self.params:
             raise InvalidArgument(f"the checkpoint has state for {name!r} but no such parameter")

@@ -126,7 +126,7 @@ def _merged(groups: list[GroupRecord]) -> GroupRecord:
 
 def _group(checkpoint: Checkpoint, group: GroupRecord, names: list[str]) -> GroupRecord:
     _check_settings(checkpoint.algorithm, group.settings or {})
-    moments = {name: checkpoint._moments(name, state) for name, state in group.state.items()}
+    moments = {name: checkpoint.moments_of(name, state) for name, state in group.state.items()}
     for name, state in group.state.items():
         if state.get("step", group.step_count) != group.step_count:
             _refuse(

@@ -1,0 +1,157 @@
+"""Saves and loads a running optimizer."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from .._errors import InvalidArgument, InvalidExternalData, text
+from .._files import FilePath, reading
+from .._tensors import Array
+from ..lowlevel import ffi, lib
+from .extras import Contents, frozen_arrays, property_arrays, property_value
+from .media import THE_FILE, Medium, Save, call, refusal, save_to_array, save_to_file
+from .model import Checkpoint, GroupRecord, Property
+from .reading import Reader, from_array, load_checkpoint, placeholder
+from .writing import Records
+
+if TYPE_CHECKING:
+    from .._optimizer import Optimizer
+
+
+def _saver(
+    opt: Optimizer,
+    frozen: Mapping[str, Any],
+    properties: Mapping[str, Property],
+    weights_only: bool,
+) -> Save:
+    contents = Contents(
+        frozen_arrays({**opt.frozen, **frozen}),
+        property_arrays({**opt.properties, **properties}),
+        weights_only,
+    )
+
+    def save(medium: Any, size: Any) -> None:
+        with opt._handle.lock:
+            call(lib.fstep_save, opt._handle.cdata, contents.cdata, medium, size)
+
+    return save
+
+
+def save(
+    opt: Optimizer,
+    path: FilePath,
+    frozen: Mapping[str, Any],
+    properties: Mapping[str, Property],
+    weights_only: bool,
+) -> None:
+    save_to_file(_saver(opt, frozen, properties, weights_only), path)
+
+
+def checkpoint(opt: Optimizer) -> Checkpoint:
+    with opt._handle.lock:
+        return from_array(save_to_array(_saver(opt, {}, {}, False)), THE_FILE)
+
+
+def load(opt: Optimizer, path: FilePath, weights_only: bool, convert_state: bool) -> None:
+    with reading(path) as file:
+        medium = Medium.of_file(file)
+        if convert_state and not weights_only and Reader(medium).state_dtype != opt.state_dtype:
+            converted = load_checkpoint(path).with_state_dtype(opt.state_dtype)
+            medium = Medium.of_array(save_to_array(Records(converted).save), medium.name)
+        _load(opt, medium, weights_only)
+
+
+def restore(opt: Optimizer, source: Checkpoint, weights_only: bool, convert_state: bool) -> None:
+    """Goes by way of the file format, so that one loader holds all the rules."""
+    if not isinstance(source, Checkpoint):
+        raise InvalidArgument(f"restore takes a Checkpoint, not {type(source).__name__}; see load")
+    with opt._handle.lock:
+        if source.nominal:
+            params = {name: opt.params.get(name, empty) for name, empty in source.params.items()}
+            source = replace(source, params=params, frozen=dict(opt.frozen), nominal=False)
+        if weights_only:
+            source = replace(source, groups=[])
+        elif not source.groups:
+            source = replace(source, groups=[GroupRecord(initial_lr=opt.initial_lr)])
+        if convert_state:
+            source = source.with_state_dtype(opt.state_dtype)
+        try:
+            _load(opt, Medium.of_array(save_to_array(Records(source).save)), weights_only)
+        except InvalidExternalData as cause:
+            raise InvalidArgument(str(cause)) from None
+
+
+def _load(opt: Optimizer, medium: Medium, weights_only: bool) -> None:
+    handle, error = opt._handle, ffi.new("fstep_error *")
+    with handle.lock:
+        given, adopted, properties = _destinations(opt, Reader(medium), weights_only)
+        contents = Contents(given | adopted, properties, weights_only)
+        arguments = handle.cdata, contents.cdata, medium.cdata, error
+        status: list[int] = []
+        try:  # an interrupt that waited for the call cannot come between it and `extend`
+            status.extend(itertools.starmap(lib.fstep_load, [arguments]))
+        finally:
+            if status == [lib.FSTEP_OK]:
+                opt.frozen.update(adopted)
+                if not weights_only:
+                    opt.properties.clear()
+                    opt.properties.update({k: property_value(v) for k, v in properties.items()})
+                handle.touch_deferred_state()
+        if status != [lib.FSTEP_OK]:
+            raise _explain(opt, medium, error)
+
+
+def _destinations(
+    opt: Optimizer, reader: Reader, weights_only: bool
+) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
+    """The caller's frozen tensors, new ones for the rest of the file's, and room for properties."""
+    medium, given = reader.medium, frozen_arrays(opt.frozen)
+    missing, adopted, properties = set(given), {}, {}
+    for kind in reader.kinds():
+        if kind == lib.FSTEP_PROPERTY and not weights_only:
+            properties[reader.name()] = medium.allocate(*reader.layout())
+        if not (kind == lib.FSTEP_FROZEN or (kind == lib.FSTEP_PARAMETER and weights_only)):
+            continue
+        name = reader.name()
+        if name in missing:
+            missing.remove(name)
+            if not given[name].flags.writeable:
+                _check_unchanged(given.pop(name), reader)
+                given[name] = medium.allocate(*reader.layout())
+        elif kind == lib.FSTEP_FROZEN and name not in opt.params:
+            adopted[name] = medium.allocate(*reader.layout())
+    if missing:
+        raise InvalidExternalData(f"{medium.name} has no frozen tensor {min(missing)!r}")
+    return given, adopted, properties
+
+
+def _check_unchanged(array: Array, reader: Reader) -> None:
+    same_layout = reader.layout() == (array.dtype, array.shape)
+    if not same_layout or reader.values(reader.medium.read).tobytes() != array.tobytes():
+        raise InvalidArgument(
+            f"frozen tensor {reader.name()!r} is read-only, and differs in {reader.medium.name}"
+        )
+
+
+def _explain(opt: Optimizer, medium: Medium, error: Any) -> Exception:
+    """The core's refusal, with what each side holds or what to do about it."""
+    failure, subject = refusal(error, medium.name), text(error.subject)
+    if error.reason == lib.FSTEP_NO_STATE_SAVED:
+        return InvalidExternalData(f"{failure}; pass weights_only=True to load them")
+    if error.reason not in (lib.FSTEP_OTHER_SHAPE, lib.FSTEP_OTHER_IN_CHECKPOINT):
+        return failure
+    saved = Reader(medium).checkpoint(placeholder)
+    if error.reason == lib.FSTEP_OTHER_SHAPE:
+        there = (saved.params | saved.frozen)[subject]
+        here = {**opt.params, **frozen_arrays(opt.frozen)}[subject]
+        detail = f"{there.dtype} {there.shape}, not {here.dtype} {here.shape}"
+    else:
+        detail = {
+            "the algorithm": f"{saved.algorithm}, not {opt.algorithm}",
+            "the number of groups": f"{len(saved.groups)}, not {len(opt.groups)}",
+            "state_dtype": f"{saved.state_dtype}, not {opt.state_dtype}; pass convert_state=True",
+        }.get(subject, "match it, or pass weights_only=True")
+    return InvalidExternalData(f"{failure}: {detail}")

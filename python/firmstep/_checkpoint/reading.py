@@ -1,0 +1,146 @@
+"""Turns the core's records into a `Checkpoint`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from .._errors import InvalidArgument
+from .._files import FilePath, reading
+from .._settings import ALGORITHMS, CODECS, key_of, read_setting
+from .._tensors import DTYPES, Array
+from ..lowlevel import ffi, lib
+from .extras import property_value
+from .media import Medium, call, refusal
+from .model import ALGORITHM_IDS, STATE_DTYPES, Checkpoint, GroupRecord
+
+_NUMPY_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
+
+ArrayAt = Callable[[int, Any, tuple[int, ...]], Array]
+"""Gives the tensor at an offset, of a dtype and shape."""
+
+
+def load_checkpoint(path: FilePath) -> Checkpoint:
+    """Verifies and reads a checkpoint file, with no optimizer."""
+    with reading(path) as file:
+        medium = Medium.of_file(file)
+        size = Reader(medium).cdata.size  # refuses what is no checkpoint before it is read whole
+        memory = medium.read(0, np.uint8, (size,))
+    copy = Medium.of_array(memory, medium.name)
+    call(lib.fstep_verify_checkpoint, copy.cdata, name=copy.name)
+    return from_array(memory, medium.name)
+
+
+def outline_checkpoint(path: FilePath, *, verify: bool = False) -> Checkpoint:
+    """A checkpoint whose tensors have their shapes and dtypes, but not their values."""
+    with reading(path) as file:
+        medium = Medium.of_file(file)
+        if verify:
+            call(lib.fstep_verify_checkpoint, medium.cdata, name=medium.name)
+        return Reader(medium).checkpoint(placeholder)
+
+
+def placeholder(offset: int, dtype: Any, shape: tuple[int, ...]) -> Array:
+    return np.ndarray(shape, dtype, bytes(8), strides=(0,) * len(shape))
+
+
+def from_array(memory: Array, name: str) -> Checkpoint:
+    """The tensors are views of `memory`, whose data is not verified here."""
+
+    def view(offset: int, dtype: Any, shape: tuple[int, ...]) -> Array:
+        values = np.ndarray(shape, dtype, memory, offset)
+        return values if values.flags.aligned else values.copy()
+
+    return Reader(Medium.of_array(memory, name)).checkpoint(view)
+
+
+class Reader:
+    """One walk over a verified manifest."""
+
+    def __init__(self, medium: Medium) -> None:
+        self.medium = medium
+        self.cdata = ffi.new("fstep_reader *")
+        call(lib.fstep_open_checkpoint, self.cdata, medium.cdata, name=medium.name)
+        if extra := medium.cdata.size - self.cdata.size:
+            raise medium.damaged(f"it has {extra:,} bytes after its end")
+        self._record = self.cdata.record
+        self.algorithm = key_of(ALGORITHM_IDS, self.cdata.summary.algorithm)
+        self.state_dtype = key_of(STATE_DTYPES, self.cdata.summary.state_dtype)
+
+    def kinds(self) -> Iterator[int]:
+        """Moves from record to record."""
+        error = ffi.new("fstep_error *")
+        while not lib.fstep_next_record(self.cdata, error):
+            if self._record.kind == lib.FSTEP_END:
+                return
+            yield self._record.kind
+        raise refusal(error, self.medium.name)
+
+    def name(self) -> str:
+        try:
+            return str(ffi.string(self._record.tensor.name).decode())
+        except UnicodeDecodeError:
+            raise self.medium.damaged("a name is not UTF-8") from None
+
+    def layout(self) -> tuple[Any, tuple[int, ...]]:
+        tensor = self._record.tensor
+        return _NUMPY_DTYPES[tensor.dtype], tuple(tensor.sizes[0 : tensor.rank])
+
+    def values(self, array_at: ArrayAt) -> Array:
+        try:
+            return array_at(self.cdata.offsets[0], *self.layout())
+        except ValueError:  # an empty tensor, with other axes that NumPy finds too long
+            raise self.medium.damaged(f"{self.name()!r} has an absurd shape") from None
+
+    def checkpoint(self, array_at: ArrayAt) -> Checkpoint:
+        norm = self.cdata.summary.max_grad_norm
+        found = Checkpoint(
+            algorithm=self.algorithm,
+            state_dtype=self.state_dtype,
+            max_grad_norm=norm if norm > 0 else None,
+        )
+        for kind in self.kinds():
+            name = self.name()
+            if kind == lib.FSTEP_GROUP:
+                found.groups.append(self._group(name or f"group{len(found.groups)}"))
+            elif kind == lib.FSTEP_PROPERTY:
+                found.properties[name] = property_value(self.values(self.medium.read))
+            elif name in found.params or name in found.frozen:
+                raise self.medium.damaged(f"it holds {name!r} twice")
+            elif kind == lib.FSTEP_FROZEN:
+                found.frozen[name] = self.values(array_at)
+            else:
+                found.params[name] = values = self.values(array_at)
+                if found.groups:
+                    found.groups[-1].state[name] = self._state(values, array_at)
+        return found
+
+    def _group(self, name: str) -> GroupRecord:
+        record, hyper = self._record, ffi.addressof(self._record, "hyper")
+        lr = record.lr if record.has_lr else None
+        group = GroupRecord(name=name, step_count=record.step, initial_lr=hyper.lr, lr=lr)
+        if record.has_settings and self.algorithm:
+            algorithm = ALGORITHMS[self.algorithm]
+            try:
+                call(lib.fstep_check_hyper, algorithm.cdata, hyper)
+            except InvalidArgument as cause:
+                raise self.medium.damaged(str(cause)) from None
+            group.settings = {k: read_setting(hyper, k) for k in algorithm.settings if k != "lr"}
+        return group
+
+    def _state(self, values: Array, array_at: ArrayAt) -> dict[str, Any]:
+        record = self._record
+        state: dict[str, Any] = {"step": record.step}
+        algorithm = self.algorithm or ("sgd" if record.moment_count == 1 else "adamw")
+        keys = ALGORITHMS[algorithm].moments[: record.moment_count]
+        if len(keys) < record.moment_count:
+            raise self.medium.damaged(f"{self.name()!r} has too many moments")
+        if self.algorithm == "sgd" and not record.warm:  # as in torch, no momentum yet
+            return state
+        dtype, shape = values.dtype, values.shape
+        if self.state_dtype != "float32":
+            dtype = np.dtype(np.uint8)
+            shape = (lib.fstep_encoded_bytes(CODECS[self.state_dtype], values.size),)
+        for index, key in enumerate(keys, 1):
+            state[key] = array_at(self.cdata.offsets[index], dtype, shape)
+        return state

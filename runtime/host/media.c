@@ -1,0 +1,68 @@
+#define _GNU_SOURCE
+#define _FILE_OFFSET_BITS 64
+#include "firmstep_media.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+#define WRITE_BEHIND ((size_t)4 << 20)
+
+/* Moves past what one read or write did. False if there is no point in going on. */
+static bool advance(ssize_t result, size_t *done) {
+    if (result == 0) {
+        errno = EIO; /* the file has shrunk */
+    }
+    *done += result > 0 ? (size_t)result : 0;
+    return result > 0 || errno == EINTR;
+}
+
+static bool read_file(void *context, size_t offset, void *data, size_t size) {
+    const int file = (int)(intptr_t)context;
+    size_t done = 0;
+    while (done < size &&
+           advance(pread(file, (char *)data + done, size - done, (off_t)(offset + done)), &done)) {
+    }
+    return done == size;
+}
+
+static bool write_file(void *context, size_t offset, const void *data, size_t size) {
+    const int file = (int)(intptr_t)context;
+    const char *bytes = data;
+    size_t done = 0;
+    while (done < size &&
+           advance(pwrite(file, bytes + done, size - done, (off_t)(offset + done)), &done)) {
+    }
+#ifdef SYNC_FILE_RANGE_WRITE /* The disk starts now, which leaves little for the caller's fsync.   \
+                              */
+    const size_t from = offset - offset % WRITE_BEHIND, passed = offset + size - from;
+    if (done == size && passed >= WRITE_BEHIND) {
+        sync_file_range(file, (off_t)from, (off_t)(passed - passed % WRITE_BEHIND),
+                        SYNC_FILE_RANGE_WRITE);
+    }
+#endif
+    return done == size;
+}
+
+fstep_medium fstep_file_medium(int descriptor, size_t size) {
+    return (fstep_medium){.context = (void *)(intptr_t)descriptor,
+                          .read = read_file,
+                          .write = write_file,
+                          .size = size};
+}
+
+static bool read_memory(void *context, size_t offset, void *data, size_t size) {
+    memcpy(data, (const char *)context + offset, size);
+    return true;
+}
+
+static bool write_memory(void *context, size_t offset, const void *data, size_t size) {
+    memcpy((char *)context + offset, data, size);
+    return true;
+}
+
+fstep_medium fstep_memory_medium(void *memory, size_t size) {
+    return (fstep_medium){
+        .context = memory, .read = read_memory, .write = write_memory, .size = size};
+}

@@ -1,0 +1,68 @@
+/* CRC-32: by a table of 64 bytes anywhere, and by the CPU's own instructions on a large one. */
+#include "format.h"
+
+static uint32_t by_table(uint32_t crc, const uint8_t *data, size_t size) {
+    static const uint32_t nibbles[16] = {0x00000000, 0x1DB71064, 0x3B6E20C8, 0x26D930AC,
+                                         0x76DC4190, 0x6B6B51F4, 0x4DB26158, 0x5005713C,
+                                         0xEDB88320, 0xF00F9344, 0xD6D6A3E8, 0xCB61B38C,
+                                         0x9B64C2B0, 0x86D3D2D4, 0xA00AE278, 0xBDBDF21C};
+    for (size_t i = 0; i < size; ++i) {
+        crc ^= data[i];
+        crc = crc >> 4 ^ nibbles[crc & 15];
+        crc = crc >> 4 ^ nibbles[crc & 15];
+    }
+    return crc;
+}
+
+#if FSTEP_HAS_AVX
+#include "../kernels/x86.h"
+
+#include <cpuid.h>
+
+#define FOLD by_128_bits
+#define NARROWER by_table
+#define TARGET __attribute__((target("pclmul")))
+#define VECTOR __m128i
+#define MULTIPLY _mm_clmulepi64_si128
+#define POWERS _mm_set_epi64x(0x1C6E41596, 0x154442BD4)
+#include "fold.inc"
+
+#define FOLD by_512_bits
+#define NARROWER by_128_bits
+#define TARGET __attribute__((target("avx512f,vpclmulqdq")))
+#define VECTOR __m512i
+#define MULTIPLY _mm512_clmulepi64_epi128
+#define POWERS _mm512_broadcast_i32x4(_mm_set_epi64x(0x1322D1430, 0x11542778A))
+#include "fold.inc"
+
+unsigned fstep_fastest_crc_kernel(void) {
+    unsigned a, b, c, d;
+    __cpuid(1, a, b, c, d);
+    if (!(c & bit_PCLMUL)) {
+        return 0;
+    }
+    __cpuid_count(7, 0, a, b, c, d);
+    return (c & bit_VPCLMULQDQ) && fstep_backend_usable(FSTEP_AVX512) ? 2 : 1;
+}
+
+uint32_t fstep_crc(unsigned kernel, uint32_t crc, const void *data, size_t size) {
+    return ~(kernel == 2 ? by_512_bits : kernel ? by_128_bits : by_table)(~crc, data, size);
+}
+
+#else
+
+unsigned fstep_fastest_crc_kernel(void) { return FSTEP_HAS_NEON; }
+
+uint32_t fstep_crc(unsigned kernel, uint32_t crc, const void *data, size_t size) {
+    const uint8_t *bytes = data;
+    crc = ~crc;
+#if FSTEP_HAS_NEON /* Armv8.1 requires this instruction, and every Armv8.0 Cortex-A has it */
+    for (uint64_t word; kernel && size >= sizeof word; size -= sizeof word, bytes += sizeof word) {
+        __builtin_memcpy(&word, bytes, sizeof word);
+        __asm__(".arch_extension crc\n\tcrc32x %w0, %w0, %x1" : "+r"(crc) : "r"(word));
+    }
+#endif
+    (void)kernel;
+    return ~by_table(crc, bytes, size);
+}
+#endif

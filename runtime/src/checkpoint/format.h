@@ -1,0 +1,90 @@
+/* The bytes of a checkpoint. docs/checkpoint-format.md is their reference.
+ *
+ *   | JSON size | JSON | preamble, records | values and moments | two CRCs |
+ *                      '---- manifest ----'
+ *   '------------ first CRC --------------''--- second CRC ----'
+ *
+ * The JSON is for safetensors readers. The core writes it, and reads only the manifest. */
+#ifndef FSTEP_FORMAT_H
+#define FSTEP_FORMAT_H
+
+#include "../optimizer.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "checkpoints are little-endian: leave this folder out on a big-endian target"
+#endif
+
+#define FSTEP_MAGIC 0x706574736D726966u /* "firmstep" */
+#define FSTEP_THE_FILE "the checkpoint"
+
+typedef struct fstep_stored_preamble {
+    uint64_t magic;
+    uint32_t version, record_count;
+    uint64_t manifest_bytes, data_bytes;
+    double max_grad_norm;
+    uint32_t group_count;
+    uint8_t algorithm, state_dtype, zero[2];
+} fstep_stored_preamble;
+
+/* Followed by a group's settings or a tensor's 64-bit sizes, and then by the name. */
+typedef struct fstep_stored_record {
+    uint8_t kind, dtype, rank, moment_count, warm, zero;
+    uint16_t name_length;
+    uint64_t step;
+} fstep_stored_record;
+
+typedef struct fstep_stored_group {
+    double numbers[7]; /* as fstep_hyper begins */
+    double lr;
+    uint64_t warmup_steps, total_steps;
+    uint8_t schedule, variant, correct_bias, amsgrad, nesterov, maximize, has_settings, has_lr;
+} fstep_stored_group;
+
+typedef struct fstep_stored_checksums {
+    uint32_t manifest, data;
+} fstep_stored_checksums;
+
+_Static_assert(sizeof(fstep_stored_preamble) == 48 && sizeof(fstep_stored_record) == 16 &&
+                   sizeof(fstep_stored_group) == 88 && offsetof(fstep_hyper, schedule) == 56,
+               "the format has changed");
+
+/* A record's values, or one of its moments: one tensor of the file. */
+typedef struct fstep_part {
+    fstep_tensor tensor;
+    size_t width, bytes;
+    size_t stored_bytes; /* small moments are padded, to keep the floats after them aligned */
+} fstep_part;
+
+/* format.c */
+size_t fstep_dtype_width(fstep_dtype dtype);
+bool fstep_is_known(const fstep_summary *summary);
+/* The dtype, rank and moments suit the kind, and the size fits in the address space. */
+bool fstep_is_well_formed(const fstep_record *record);
+/* Part 0 is the values, and part 1 + m is moment m. A group has no parts. */
+size_t fstep_part_count(const fstep_record *record);
+void fstep_get_part(const fstep_record *record, size_t index, fstep_dtype state, fstep_part *part);
+bool fstep_is_row_major(const fstep_part *part);
+fstep_tensor fstep_property_tensor(const fstep_property *property);
+/* Finite and, after the first moment, not negative. `data` starts at a value or a block. */
+bool fstep_is_sound(fstep_dtype state, size_t moment, const uint8_t *data, size_t size);
+fstep_status fstep_check_medium(const fstep_medium *medium, bool writing, fstep_error *error);
+
+/* contents.c: never NULL after a check. */
+fstep_status fstep_check_contents(const fstep_optimizer *optimizer, const fstep_contents **contents,
+                                  fstep_error *error);
+
+/* crc.c: zlib's CRC-32, which starts from 0. Every kernel up to the fastest gives the same. */
+unsigned fstep_fastest_crc_kernel(void);
+uint32_t fstep_crc(unsigned kernel, uint32_t crc, const void *data, size_t size);
+
+/* reader.c: reads the current record's parts to where it points, or past them where it has NULL.
+ * At FSTEP_END, after every record was read, it compares the checksums. */
+fstep_status fstep_read_parts(fstep_reader *reader, fstep_error *error);
+
+static inline size_t fstep_unit(size_t size) { return size ? size : 1; }
+
+static inline bool fstep_sync(const fstep_medium *medium) {
+    return !medium->sync || medium->sync(medium->context);
+}
+
+#endif

@@ -1,0 +1,121 @@
+/* The two sources of records: an optimizer, and a tool's own list. */
+#include "writer.h"
+
+typedef struct live_source {
+    const fstep_optimizer *optimizer;
+    const fstep_contents *contents;
+    bool in_order; /* no tensor joined a group after the next group began */
+} live_source;
+
+static bool slots_follow_groups(const fstep_optimizer *optimizer) {
+    const fstep_group *group = optimizer->groups;
+    for (const fstep_slot *slot = optimizer->slots; slot && group; slot = slot->next) {
+        while (group && group != slot->group) {
+            group = group->next;
+        }
+    }
+    return group != NULL;
+}
+
+static void describe_group(const fstep_group *group, fstep_record *record) {
+    record->kind = FSTEP_GROUP;
+    record->tensor.name = "";
+    record->step = group->progress.step;
+    record->lr = group->progress.lr;
+    record->hyper = group->hyper;
+    record->has_settings = record->has_lr = true;
+}
+
+static void describe_state(const fstep_optimizer *optimizer, const fstep_slot *slot,
+                           fstep_record *record) {
+    record->step = slot->step;
+    record->warm = slot->warm;
+    record->moment_count = fstep_slot_moments(optimizer, slot, record->moments);
+}
+
+/* One record serves for all, to spare the stack. */
+static void put_and_clear(fstep_writer *writer, fstep_record *record) {
+    fstep_put_record(writer, record);
+    __builtin_memset(record, 0, sizeof *record);
+}
+
+static void put_property(fstep_writer *writer, const fstep_property *property,
+                         fstep_record *record) {
+    record->kind = FSTEP_PROPERTY;
+    record->tensor = fstep_property_tensor(property);
+    put_and_clear(writer, record);
+}
+
+static void walk_optimizer(const void *source, fstep_writer *writer) {
+    const live_source *live = source;
+    const fstep_contents *contents = live->contents;
+    fstep_record record = {0};
+    ptrdiff_t strides[FSTEP_MAX_RANK];
+    const fstep_slot *slot = live->optimizer->slots;
+    for (const fstep_group *group = live->optimizer->groups; group; group = group->next) {
+        if (!contents->weights_only) {
+            describe_group(group, &record);
+            put_and_clear(writer, &record);
+        }
+        slot = live->in_order ? slot : live->optimizer->slots;
+        for (; slot && (slot->group == group || !live->in_order); slot = slot->next) {
+            if (slot->group == group) {
+                record.kind = FSTEP_PARAMETER;
+                record.tensor = fstep_slot_tensor(slot, strides);
+                if (!contents->weights_only) {
+                    describe_state(live->optimizer, slot, &record);
+                }
+                put_and_clear(writer, &record);
+            }
+        }
+    }
+    for (size_t width = 8; width; width /= 2) { /* the widest first, which keeps them aligned */
+        for (size_t i = 0; i < contents->frozen_count; ++i) {
+            if (fstep_dtype_width(contents->frozen[i].dtype) == width) {
+                record.kind = FSTEP_FROZEN;
+                record.tensor = contents->frozen[i];
+                put_and_clear(writer, &record);
+            }
+        }
+    }
+    for (size_t i = 0; i < contents->property_count; ++i) {
+        put_property(writer, &contents->properties[i], &record);
+    }
+}
+
+fstep_status fstep_save(const fstep_optimizer *optimizer, const fstep_contents *contents,
+                        const fstep_medium *medium, size_t *size, fstep_error *error) {
+    FSTEP_TRY(fstep_check_idle(optimizer, error));
+    FSTEP_TRY(fstep_check_contents(optimizer, &contents, error));
+    const fstep_config *config = &optimizer->config;
+    fstep_summary summary = {config->max_grad_norm, config->algorithm->id, config->state->dtype};
+    if (contents->weights_only) {
+        summary = (fstep_summary){.max_grad_norm = -1};
+    }
+    const live_source source = {optimizer, contents, slots_follow_groups(optimizer)};
+    return fstep_write(&summary, walk_optimizer, &source, medium, size, error);
+}
+
+typedef struct list_source {
+    const fstep_record *records;
+    size_t count;
+} list_source;
+
+static void walk_list(const void *source, fstep_writer *writer) {
+    const list_source *list = source;
+    for (size_t i = 0; i < list->count; ++i) {
+        fstep_put_record(writer, &list->records[i]);
+    }
+}
+
+fstep_status fstep_save_records(const fstep_summary *summary, const fstep_record *records,
+                                size_t count, const fstep_medium *medium, size_t *size,
+                                fstep_error *error) {
+    if (!summary || (count && !records)) {
+        return fstep_fail(error, FSTEP_NULL_ARGUMENT, "records");
+    }
+    if (!fstep_is_known(summary)) {
+        return fstep_fail(error, FSTEP_BAD_CHOICE, "summary");
+    }
+    return fstep_write(summary, walk_list, &(list_source){records, count}, medium, size, error);
+}

@@ -1,0 +1,46 @@
+/* Writes a checkpoint front to back, with no memory of it: each section walks the records anew. */
+#ifndef FSTEP_WRITER_H
+#define FSTEP_WRITER_H
+
+#include "format.h"
+
+typedef enum fstep_section {
+    FSTEP_SURVEY, /* checks and counts the records */
+    FSTEP_JSON,
+    FSTEP_MANIFEST,
+    FSTEP_DATA
+} fstep_section;
+
+/* After the first failure every call does nothing, so only the last needs checking. */
+typedef struct fstep_writer {
+    const fstep_medium *medium; /* NULL while bytes are only counted */
+    fstep_error *error;
+    fstep_status status;
+    fstep_section section;
+    fstep_dtype state_dtype;
+    unsigned crc_kernel;
+    uint32_t crc, record_count, group_count;
+    size_t position; /* bytes put so far... */
+    size_t buffered; /* ...and how many of them wait in the buffer */
+    size_t tensors_end;
+} fstep_writer;
+
+/* output.c */
+void fstep_give_up(fstep_writer *writer, fstep_reason reason, const char *subject);
+void fstep_put(fstep_writer *writer, const void *data, size_t size);
+void fstep_pad(fstep_writer *writer, char filler, size_t power_of_two);
+void fstep_finish(fstep_writer *writer);
+
+/* json.c: the manifest comes first, and the checksums last. */
+bool fstep_is_utf8(const char *name);
+void fstep_open_json(fstep_writer *writer, size_t manifest_bytes);
+void fstep_put_json(fstep_writer *writer, const fstep_record *record);
+void fstep_close_json(fstep_writer *writer);
+
+/* writer.c: `walk` must put the same records every time. */
+typedef void fstep_walk(const void *source, fstep_writer *writer);
+void fstep_put_record(fstep_writer *writer, const fstep_record *record);
+fstep_status fstep_write(const fstep_summary *summary, fstep_walk *walk, const void *source,
+                         const fstep_medium *medium, size_t *size, fstep_error *error);
+
+#endif
