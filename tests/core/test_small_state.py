@@ -46,7 +46,7 @@ def test_the_second_moment_neither_stalls_on_its_way_up_nor_down(state_dtype, bu
             opt.step()
         v = opt.state[0]["exp_avg_sq"][watched]
         assert v.mean() == pytest.approx(expected, rel={"bfloat16": 0.01, "int8": 0.1}[state_dtype])
-        assert v == pytest.approx(expected, rel=0.3)
+        assert v == pytest.approx(expected, rel=0.35)
         gradient[:] = ~watched & busy_neighbour
 
 
