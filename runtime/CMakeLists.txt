@@ -20,7 +20,7 @@ target_include_directories(firmstep PUBLIC
 target_compile_features(firmstep PRIVATE c_std_11)
 # These come after the parent project's flags, and so undo a global -ffast-math.
 target_compile_options(firmstep PRIVATE
-    -fno-fast-math -ffp-contract=off -fno-math-errno -ffunction-sections -fdata-sections)
+    -ffp-contract=off -fno-fast-math -fno-math-errno -ffunction-sections -fdata-sections)
 target_link_libraries(firmstep PUBLIC m) # sqrtf, where there is no instruction for it
 set(targets firmstep)
 

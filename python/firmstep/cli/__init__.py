@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from .. import Error, __version__
 
-_COMMANDS: list[str] = []
+_COMMANDS: list[str] = ["plan"]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, BinaryIO
 
-import flatbuffers
 import numpy as np
 
 from .._checkpoint.model import Checkpoint, GroupRecord, Property
@@ -74,6 +73,8 @@ class Layout:
     """
 
     def __init__(self, fitted: Checkpoint, external: bool) -> None:
+        import flatbuffers  # only writing needs it, so `firmstep plan` works without the extra
+
         self._builder = builder = flatbuffers.Builder()
         self._nominal, self._external = fitted.nominal, external
         self._arrays: list[Array] = []

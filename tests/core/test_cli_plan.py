@@ -1,0 +1,203 @@
+import json
+import subprocess
+import sys
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import firmstep
+from firmstep.cli import main
+
+ORT_FILES = Path(__file__).parents[1] / "ort_adapter/files"
+ORT_SHAPES = {"fc1.weight": [13, 8], "fc1.bias": [13], "fc2.weight": [3, 13], "fc2.bias": [3]}
+SHAPES = {"body.weight": (40, 50), "body.lora_a": (4, 50), "head[0].bias": (7,), "scale": ()}
+
+
+@pytest.fixture
+def model(tmp_path):
+    tensors = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()}
+    save_file(tensors | {"positions": np.arange(9)}, tmp_path / "model", metadata={"a": "b"})
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(*arguments, status=0):
+        assert main(["plan", *map(str, arguments)]) == status
+        printed = capsys.readouterr()
+        text = printed.err if status else printed.out
+        return json.loads(text) if "--json" in arguments else text
+
+    return run
+
+
+def safetensors_header(header):
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "settings"),
+    [
+        ("", firmstep.AdamW, {}),
+        ("--amsgrad --state-dtype int8", firmstep.AdamW, {"amsgrad": True, "state_dtype": "int8"}),
+        ("--algorithm SGD", firmstep.SGD, {}),
+        ("--algorithm sgd --momentum 0.9", firmstep.SGD, {"momentum": 0.9}),
+    ],
+)
+def test_the_planned_size_works_and_one_byte_less_does_not(plan, model, options, kind, settings):
+    nbytes = plan(model, "--groups", 4, *options.split(), "--json")["nbytes"]
+    groups = [{"params": {name: np.ones(shape, np.float32)}} for name, shape in SHAPES.items()]
+    assert kind(groups, budget=nbytes, **settings).memory.used == nbytes
+    with pytest.raises(firmstep.MemoryAllocationFailed):
+        kind(groups, budget=nbytes - 1, **settings)
+
+
+def test_it_shows_where_the_bytes_go_and_what_fits(plan, model):
+    text = plan(model, "--budget", "8KiB")
+    lines = [" ".join(line.split()) for line in text.splitlines()]
+    assert "body.weight 40 x 50 16,000 B 15.6 KiB" in lines
+    assert "Not trained: 1 of the tensors, with 9 values." in lines
+    assert "does not fit in 8 KiB" in text
+    assert [line.split()[0] for line in lines if line.endswith(" fits")][:1] == [
+        'state_dtype="int8"'
+    ]
+    nbytes = plan(model, "--json")["nbytes"]
+    assert [plan(model, "--budget", n, "--json")["fits"] for n in (nbytes, nbytes - 1)] == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "names"),
+    [
+        ("--train *lora_*", {"body.lora_a"}),
+        ("--train body.* --train scale --freeze *.weight", {"body.lora_a", "scale"}),
+        ("--train head[0].bias", {"head[0].bias"}),
+        ("--train *", set(SHAPES)),
+    ],
+)
+def test_patterns_choose_the_trainable_names(plan, model, options, names):
+    assert set(plan(model, *options.split(), "--json")["trainable"]) == names
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--train lora", "'lora' matches no floating-point tensor"),
+        ("--freeze typo*", "'typo*' matches no"),
+        ("--freeze *", "every tensor is frozen"),
+        ("--budget 64M", "ambiguous"),
+        ("--groups 0", "--groups must be from 1 to 4"),
+        ("--momentum 0.9", "AdamW has no setting 'momentum'"),
+        ("--algorithm sgd --momentum 1", "momentum must be"),
+    ],
+)
+def test_a_bad_option_names_its_cause(plan, model, options, cause):
+    assert cause in plan(model, *options.split(), status=1)
+
+
+def test_shards_add_up(plan, model, tmp_path):
+    save_file({"more": np.ones(5, np.float16)}, tmp_path / "shard")
+    assert set(plan(model, tmp_path / "shard", "--json")["trainable"]) == {*SHAPES, "more"}
+    assert "stored as float16 must become float32" in plan(model, tmp_path / "shard")
+    assert "already has" in plan(model, model, status=1)
+
+
+@pytest.mark.parametrize(
+    ("file", "trainable"),
+    [
+        ("initial.ckpt", ORT_SHAPES),
+        ("external.ckpt", ORT_SHAPES),
+        ("training_model.onnx", ORT_SHAPES),
+        ("step5_frozen.ckpt", ["fc2.weight", "fc2.bias"]),
+        ("frozen_training_model.onnx", ["fc2.weight", "fc2.bias"]),
+    ],
+)
+def test_onnx_runtimes_files(plan, file, trainable):
+    found = plan(ORT_FILES / file, "--json")["trainable"]
+    assert found == {name: ORT_SHAPES[name] for name in trainable}
+
+
+def test_a_nominal_checkpoint_has_no_shapes(plan):
+    assert "give its training model" in plan(ORT_FILES / "nominal.ckpt", status=1)
+
+
+def test_it_needs_no_optional_library(model):
+    hide = "import sys; sys.modules.update(onnx=None, flatbuffers=None, safetensors=None)"
+    script = f"{hide}; from firmstep.cli import main; sys.exit(main())"
+    files = [model, ORT_FILES / "initial.ckpt"]
+    assert b"8 tensors" in subprocess.check_output([sys.executable, "-c", script, "plan", *files])
+
+
+def varint(number):
+    return bytes([number & 127 | 128]) + varint(number >> 7) if number > 127 else bytes([number])
+
+
+def onnx_start(weights):
+    """A model with one initializer "w", up to its raw data."""
+    start = b"\x08" + varint(weights) + b"\x10\x01\x42\x01w"
+    for key in b"\x4a", b"\x2a", b"\x3a":  # raw_data, initializer, graph
+        inner = key == b"\x4a"
+        field = key + varint(4 * weights + (0 if inner else len(start)))
+        start = start + field if inner else field + start
+    return start
+
+
+@pytest.mark.parametrize(
+    "start",
+    [onnx_start(2**28), safetensors_header({"w": {"dtype": "F32", "shape": [2**28]}})],
+    ids=["onnx", "safetensors"],
+)
+def test_the_weights_are_not_read(plan, tmp_path, start):
+    with open(tmp_path / "large", "wb") as file:
+        file.write(start)
+        file.truncate(len(start) + 2**30)
+    plan(ORT_FILES / "initial.ckpt")  # does the imports
+    tracemalloc.start()
+    try:
+        assert plan(tmp_path / "large", "--json")["state_bytes"] == 2**31
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is not a safetensors, ONNX or checkpoint file"),
+        (b"PK\x03\x04" + bytes(60), "is not a safetensors, ONNX or checkpoint file"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "is not a safetensors"),
+        (safetensors_header({"w": {}})[:-1], "is truncated"),
+        (safetensors_header({"w": {}})[:-1] + b"]", "is not JSON"),
+        (safetensors_header({"w": {"dtype": "F32", "shape": [-1]}}), "'w' has no valid"),
+        (safetensors_header({"w": {"dtype": "F32", "shape": [1] * 9}}), "more than 8 dimensions"),
+        (safetensors_header({"w": {"dtype": "F32", "shape": [2**40] * 2}}), "address space"),
+        (safetensors_header({}), "no floating-point tensors"),
+    ],
+)
+def test_a_bad_file_names_its_cause(plan, tmp_path, content, cause):
+    (tmp_path / "bad").write_bytes(content)
+    assert cause in plan(tmp_path / "bad", status=1)
+
+
+@pytest.mark.parametrize("file", ["training_model.onnx", "initial.ckpt"])
+def test_damage_never_ends_in_a_traceback(tmp_path, capsys, file):
+    whole, rng = (ORT_FILES / file).read_bytes(), np.random.default_rng(0)
+    statuses = set()
+    for at in rng.integers(len(whole), size=100):
+        for damaged in whole[:at], whole[:at] + rng.bytes(2) + whole[at + 2 :]:
+            (tmp_path / "bad").write_bytes(damaged)
+            statuses.add(main(["plan", str(tmp_path / "bad")]))
+    assert statuses == {0, 1}
+
+
+def test_no_name_gets_into_the_c_header(plan, tmp_path):
+    save_file({'*/\n#error "é': np.ones(3, np.float32)}, tmp_path / "model")
+    header = plan(tmp_path / "model", "--c-header")
+    assert "#error" not in header
+    assert "1 * FSTEP_TENSOR_BYTES(1, 13, 3, 2, FSTEP_FLOAT32)" in header
