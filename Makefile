@@ -8,6 +8,7 @@ C_FILES = $(shell git ls-files '*.c' '*.h' '*.inc' '*.cpp' '*.hpp')
 
 BENCHMARKS := numpy_step everything_else small_state
 BENCHMARKS += executorch_step session_overhead
+BENCHMARKS += checkpoint
 
 .PHONY: demo test test-all lint bench clean
 

@@ -1,6 +1,7 @@
 """Trains a NumPy network on scikit-learn's handwritten digits, with 48 KiB for the optimizer."""
 
 import argparse
+import contextlib
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -9,6 +10,7 @@ import firmstep
 
 BUDGET = "48KiB"
 HIDDEN, BATCH, TRAINING_IMAGES = 64, 32, 1440
+STEPS_PER_SAVE = 15
 STEPS_PER_EPOCH = TRAINING_IMAGES // BATCH
 
 Arrays = dict[str, np.ndarray]
@@ -69,6 +71,7 @@ def batch_at(step: int) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--checkpoint", metavar="PATH", help="resume from here, and save here")
     args = parser.parse_args()
     steps = args.epochs * STEPS_PER_EPOCH
 
@@ -78,10 +81,16 @@ def main() -> None:
     opt = firmstep.AdamW(net, lr=0.01, schedule=schedule, max_grad_norm=1.0, budget=BUDGET)
     print(firmstep.plan(net, "adamw"))
     print(f"\nmemory: {opt.memory} budget; backend: {opt.backend}\n")
+    if args.checkpoint:
+        with contextlib.suppress(firmstep.NotFound):  # the first run
+            opt.load(args.checkpoint)
+            print(f"resumed at step {opt.step_count}")
 
     while opt.step_count < steps:
         batch = batch_at(opt.step_count)
         opt.step(gradients(net, images[batch], labels[batch]))
+        if args.checkpoint and opt.step_count % STEPS_PER_SAVE == 0:
+            opt.save(args.checkpoint)
         epoch, within = divmod(opt.step_count, STEPS_PER_EPOCH)
         if within == 0:
             loss, accuracy = evaluate(net, *held_out)

@@ -27,6 +27,10 @@ DTYPES[BFLOAT16] = lib.FSTEP_BFLOAT16
 _SHOWS_LAYOUT = (lib.FSTEP_BAD_DTYPE, lib.FSTEP_SHAPE_MISMATCH)
 
 
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    return "bfloat16" if dtype == BFLOAT16 else dtype.name
+
+
 def named(tensors: Tensors, role: str, first_index: int = 0) -> list[tuple[str, Any]]:
     """(name, tensor) pairs from any form of `Tensors`."""
     if isinstance(tensors, Mapping):

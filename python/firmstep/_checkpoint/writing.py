@@ -84,15 +84,13 @@ class Records:
         if values.dtype != np.float32:
             raise InvalidArgument(f"parameter {name!r} must be float32, not {values.dtype}")
         step = step_count(state["step"])
-        # ONNX Runtime's SGD saves a momentum of zeros that it never used.
-        used = step > 0 and (len(moments) > 1 or self._checkpoint.algorithm is not None)
         pointers = [ffi.from_buffer(moment) for moment in moments]
         fields = {
             "kind": lib.FSTEP_PARAMETER,
             "step": step,
             "moment_count": len(moments),
             "moments": pointers,
-            "warm": bool(moments) and (used or any(moment.any() for moment in moments)),
+            "warm": bool(moments) and (step > 0 or any(moment.any() for moment in moments)),
         }
         self._rows.append((name, values, fields))
 

@@ -1,0 +1,109 @@
+"""Plain safetensors files. Their own library's NumPy side can read no bfloat16."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._checkpoint.model import Checkpoint
+from .._checkpoint.reading import placeholder
+from .._errors import InvalidArgument
+from .._files import replacing
+from .._settings import key_of
+from .._tensors import BFLOAT16
+from ..lowlevel import lib
+from ..ort._source import Malformed, Source, opened
+
+DTYPES = {
+    "BOOL": np.dtype(bool),
+    "BF16": BFLOAT16,
+    **{f"F{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
+    **{f"{k.upper()}{bits}": np.dtype(f"{k}{bits // 8}") for k in "iu" for bits in (8, 16, 32, 64)},
+}
+_METADATA = "__metadata__"
+
+
+class Listed(NamedTuple):
+    """A tensor as the header describes it. Its offsets are from the start of the file."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    begin: int
+    end: int
+
+
+def is_safetensors(source: Source) -> bool:
+    """The top half of the header's length is zero, where an ONNX model has text."""
+    return source.size > 8 and source.peek(4, 5) == b"\0\0\0\0{"
+
+
+def read_header(source: Source) -> tuple[Any, Iterator[Listed]]:
+    """The metadata, and the tensors."""
+    length = int.from_bytes(source.peek(0, 8), "little")
+    if length > (limit := lib.FSTEP_MAX_HEADER):
+        raise Malformed(f"claims a header of {length:,} bytes; the limit is {limit:,}")
+    try:
+        header = json.loads(source.read(8, length).decode())
+    except (ValueError, RecursionError):
+        raise Malformed("is damaged: its safetensors header is not JSON") from None
+    metadata = header.pop(_METADATA, None)
+    return metadata, (_listed(name, fields, 8 + length) for name, fields in header.items())
+
+
+def _listed(name: str, fields: Any, start: int) -> Listed:
+    match fields:
+        case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
+            type(number) is int and number >= 0 for number in (*shape, begin, end)
+        ):
+            return Listed(name, dtype, tuple(shape), start + begin, start + end)
+    raise Malformed(f"is damaged: {name!r} has no valid dtype, shape and offsets")
+
+
+def load_weights(path: str, *, values: bool = True) -> Checkpoint:
+    """Float32 tensors become parameters, the others frozen, and the metadata properties."""
+    found = Checkpoint()
+    with opened(path) as source:
+        metadata, tensors = read_header(source)
+        if isinstance(metadata, dict):
+            found.properties = {k: v for k, v in metadata.items() if k and isinstance(v, str)}
+        for name, dtype, shape, begin, end in tensors:
+            if dtype not in DTYPES:
+                raise Malformed(f"holds {name!r} as {dtype!r}, which firmstep cannot read")
+            try:
+                array = placeholder(begin, DTYPES[dtype], shape)
+            except (ValueError, OverflowError):
+                raise Malformed(f"is damaged: {name!r} has an absurd shape") from None
+            if array.nbytes != end - begin or end > source.size:
+                raise Malformed(f"is truncated or damaged: {name!r} is not where its header says")
+            array = source.array(begin, shape, array.dtype) if values else array
+            (found.params if dtype == "F32" else found.frozen)[name] = array
+    return found
+
+
+def save_weights(checkpoint: Checkpoint, path: str) -> None:
+    """Parameters and frozen tensors, with the properties as text in the metadata."""
+    tensors = checkpoint.params | checkpoint.frozen
+    if checkpoint.nominal:
+        raise InvalidArgument("a nominal checkpoint has no weights")
+    if _METADATA in tensors:
+        raise InvalidArgument(f"plain safetensors cannot hold a tensor named {_METADATA!r}")
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)  # for alignment
+    header: dict[str, Any] = {}
+    if checkpoint.properties:
+        header[_METADATA] = {name: str(value) for name, value in checkpoint.properties.items()}
+    end = 0
+    for name in names:
+        array = tensors[name]
+        offsets = [end, end := end + array.nbytes]
+        dtype = key_of(DTYPES, array.dtype)
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": offsets}
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    if len(encoded) > lib.FSTEP_MAX_HEADER:
+        raise InvalidArgument(f"the header would pass the limit of {lib.FSTEP_MAX_HEADER:,} bytes")
+    with replacing(path) as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for name in names:
+            file.write(tensors[name].reshape(-1).view(np.uint8).data)

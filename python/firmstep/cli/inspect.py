@@ -1,0 +1,98 @@
+"""Check a checkpoint or a safetensors file, and show what it holds."""
+
+import argparse
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from .._checkpoint.model import Checkpoint, GroupRecord
+from .._files import expand
+from .._schedules import Schedule
+from .._settings import ALGORITHMS
+from .._sizes import format_size
+from .._tensors import Array, dtype_name
+from ._formats import FORMATS, format_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE")
+
+
+def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    kind = format_of(args.file)
+    checkpoint = FORMATS[kind].outline(args.file)
+    size = os.path.getsize(expand(args.file))
+    data = {
+        "file": args.file,
+        "format": kind,
+        "bytes": size,
+        "nominal": checkpoint.nominal,
+        "algorithm": checkpoint.algorithm,
+        "state_dtype": checkpoint.state_dtype if checkpoint.groups else None,
+        "max_grad_norm": _plain(checkpoint.max_grad_norm),
+        "groups": [_group_data(group) for group in checkpoint.groups],
+        "params": _tensor_data(checkpoint.params, checkpoint.nominal),
+        "frozen": _tensor_data(checkpoint.frozen, checkpoint.nominal),
+        "properties": {name: _plain(value) for name, value in checkpoint.properties.items()},
+    }
+    title = f"{args.file}: {FORMATS[kind].title}, {format_size(size)}"
+    title += ", checksums correct" * (kind == "firmstep") + ", nominal" * checkpoint.nominal
+    return data, "\n".join([title, *_lines(checkpoint)])
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it, which has no NaN or infinity."""
+    if isinstance(value, Schedule):
+        return {"kind": type(value).__name__, **asdict(value)}
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _settings(group: GroupRecord) -> dict[str, Any]:
+    return {"initial_lr": group.initial_lr, "lr": group.lr, **(group.settings or {})}
+
+
+def _group_data(group: GroupRecord) -> dict[str, Any]:
+    settings = {key: _plain(value) for key, value in _settings(group).items()}
+    return {
+        "name": group.name,
+        "step_count": group.step_count,
+        **settings,
+        "params": [*group.state],
+    }
+
+
+def _tensor_data(tensors: dict[str, Array], nominal: bool) -> dict[str, Any]:
+    return {
+        name: {"dtype": dtype_name(array.dtype), "shape": None if nominal else array.shape}
+        for name, array in tensors.items()
+    }
+
+
+def _shown(name: str) -> str:
+    """A file's text must not steer the terminal."""
+    return name if name.isprintable() else repr(name)
+
+
+def _lines(checkpoint: Checkpoint) -> Iterator[str]:
+    if checkpoint.algorithm:
+        yield (
+            f"{ALGORITHMS[checkpoint.algorithm].title} with {checkpoint.state_dtype} state, "
+            f"max_grad_norm={checkpoint.max_grad_norm}"
+        )
+    for group in checkpoint.groups:
+        yield f"\n{_shown(group.name)}: step {group.step_count:,}"
+        known = {key: value for key, value in _settings(group).items() if value is not None}
+        yield from (f"  {key} = {value}" for key, value in known.items())
+    for title, tensors in (("parameters", checkpoint.params), ("frozen", checkpoint.frozen)):
+        if tensors:
+            values = sum(array.size for array in tensors.values())
+            yield f"\n{title}: {len(tensors):,}, with {values:,} values"
+        width = min(max((len(_shown(name)) for name in tensors), default=0), 60)
+        for name, array in tensors.items():
+            shape = "" if checkpoint.nominal else " x ".join(map(str, array.shape)) or "scalar"
+            yield f"  {_shown(name):{width}}  {dtype_name(array.dtype):8}  {shape}".rstrip()
+    if checkpoint.properties:
+        yield "\nproperties:"
+    yield from (f"  {_shown(name)} = {value!r}" for name, value in checkpoint.properties.items())
