@@ -21,6 +21,19 @@ test: .venv/core
 test-all: .venv/core .venv/frameworks
 	$(RUN) pytest tests
 
+# Seconds for each fuzzer.
+FUZZ_SECONDS ?= 600
+
+.PHONY: fuzz coverage
+
+fuzz: .venv/core
+	$(PIP) --editable '.[fuzz]'
+	PYTHON=$(BIN)/python tests/fuzz/run.sh $(FUZZ_SECONDS)
+
+coverage: .venv/core
+	$(PIP) hatchling setuptools
+	$(RUN) python tests/branch_coverage.py
+
 lint: .venv/core .venv/frameworks
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check

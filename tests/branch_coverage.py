@@ -1,0 +1,74 @@
+"""Measures branch coverage of runtime/src under tests/c and tests/core. Needs clang and llvm.
+
+Fails below the target, or if a call of fstep_fail never ran. Arguments go to pytest.
+"""
+
+import bisect
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from support.native import CORE, ROOT, build
+
+TARGET_PERCENT = 95
+WORK = ROOT / "build/coverage"
+INSTRUMENT = ["-fprofile-instr-generate", "-fcoverage-mapping"]
+
+
+def run(*command, **environment):
+    environment |= {"LLVM_PROFILE_FILE": f"{WORK}/%m.profraw"}
+    subprocess.run(command, env=os.environ | environment, cwd=ROOT, check=True)
+
+
+def build_package():
+    """An instrumented copy, so that the checkout keeps its own extension."""
+    shutil.copytree(ROOT / "python", WORK / "python")
+    shutil.copy(ROOT / "cffi_build.py", WORK)
+    (WORK / "runtime").symlink_to(ROOT / "runtime")
+    flags = " ".join([*INSTRUMENT, f"-fcoverage-prefix-map={WORK}={ROOT}"])
+    run(sys.executable, WORK / "cffi_build.py", CC="clang", LDSHARED="clang -shared", CFLAGS=flags)
+    return next(WORK.glob("python/firmstep/_ffi*.so"))
+
+
+def untaken_errors(file):
+    """A segment is [line, column, count, ...], and lasts until the next."""
+    path, segments = Path(file["filename"]), file["segments"]
+    for number, line in enumerate(path.read_text().splitlines(), 1):
+        if call := re.search(r"(?<!fstep_status )fstep_fail\(", line):
+            at = bisect.bisect(segments, [number, call.end()]) - 1
+            if segments[at][2] == 0:
+                yield f"{path.name}:{number}: {line.strip()}"
+
+
+def main():
+    shutil.rmtree(WORK, ignore_errors=True)
+    WORK.mkdir(parents=True)
+    library = build_package()
+    sources = *ROOT.glob("tests/c/*.c"), *CORE
+    run(build(WORK / "c_tests", "-O1", *INSTRUMENT, *sources, compiler="clang"))
+    tests = sys.argv[1:] or ["tests/core"]
+    run(sys.executable, "-m", "pytest", "-q", *tests, PYTHONPATH=str(WORK / "python"))
+    run("llvm-profdata", "merge", *WORK.glob("*.profraw"), "-o", WORK / "all.profdata")
+
+    def llvm_cov(*command):
+        inputs = library, f"-instr-profile={WORK}/all.profdata", ROOT / "runtime/src"
+        return subprocess.check_output(["llvm-cov", *command, *inputs], text=True)
+
+    listing = llvm_cov("show", "--show-branches=count", "--show-expansions")
+    (WORK / "listing.txt").write_text(listing)
+    rows = [line.split() for line in llvm_cov("report").splitlines() if "%" in line]
+    for name, *_, branches, missed, percent in rows:
+        print(f"{name:28} {int(branches) - int(missed):5} of {branches:>5} branches {percent:>8}")
+    files = json.loads(llvm_cov("export", "--skip-functions"))["data"][0]["files"]
+    untaken = [place for file in files for place in untaken_errors(file)]
+    print(f"Error returns never taken: {len(untaken)}", *untaken, sep="\n")
+    print(f"Each line and branch is in {WORK}/listing.txt")
+    return bool(untaken) or float(rows[-1][-1].rstrip("%")) < TARGET_PERCENT
+
+
+if __name__ == "__main__":
+    sys.exit(main())

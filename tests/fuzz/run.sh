@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Usage: run.sh [SECONDS [NAME...]]
+# Fuzzes each NAME_fuzzer.c and NAME_fuzzer.py in this folder, for ten minutes unless told otherwise.
+# Corpora are kept in build/fuzz/NAME/corpus, and an input that fails is saved beside that folder.
+set -euo pipefail
+shopt -s nullglob
+cd "$(dirname "$0")/../.."
+
+seconds=${1:-600}
+names=("${@:2}")
+if ((${#names[@]} == 0)); then
+    for source in tests/fuzz/*_fuzzer.{c,py}; do
+        names+=("$(basename "${source%_fuzzer.*}")")
+    done
+fi
+
+for name in "${names[@]}"; do
+    work=build/fuzz/$name
+    fuzzer=("${PYTHON:-python3}" "tests/fuzz/${name}_fuzzer.py")
+    mkdir -p "$work/corpus"
+    if [[ -f tests/fuzz/${name}_fuzzer.c ]]; then
+        fuzzer=("$work/fuzzer")
+        clang -std=c11 -O1 -g -fno-math-errno -Iruntime/include -fno-sanitize-recover=all \
+            -fsanitize=fuzzer,address,undefined "tests/fuzz/${name}_fuzzer.c" \
+            runtime/src/*.c runtime/src/*/*.c -o "$work/fuzzer"
+    fi
+    folders=("$work/corpus")
+    if [[ -d tests/fuzz/seeds/$name ]]; then
+        folders+=("tests/fuzz/seeds/$name")
+    fi
+    echo "Fuzzing $name for $seconds s"
+    "${fuzzer[@]}" -max_total_time="$seconds" -timeout=20 -artifact_prefix="$work/" "${folders[@]}"
+done
