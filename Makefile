@@ -10,7 +10,7 @@ BENCHMARKS := numpy_step everything_else small_state
 BENCHMARKS += executorch_step session_overhead
 BENCHMARKS += checkpoint
 
-.PHONY: demo test test-all lint bench clean
+.PHONY: demo test test-all test-ort lint bench clean
 
 demo: .venv/core
 	$(BIN)/python examples/digits.py
@@ -18,8 +18,11 @@ demo: .venv/core
 test: .venv/core
 	$(RUN) pytest tests/core
 
-test-all: .venv/core .venv/frameworks
+test-all: .venv/core .venv/frameworks test-ort
 	$(RUN) pytest tests
+
+test-ort: .venv-ort/ready
+	.venv-ort/bin/pytest tests/ort_adapter/runtime
 
 # Seconds for each fuzzer.
 FUZZ_SECONDS ?= 600
@@ -40,9 +43,10 @@ lint: .venv/core .venv/frameworks
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 
-bench: .venv/core .venv/frameworks
+bench: .venv/core .venv/frameworks .venv-ort/ready
 	$(PIP) --editable '.[bench]'
 	for name in $(BENCHMARKS); do $(RUN) python benchmarks/$$name.py || exit; done
+	.venv-ort/bin/python benchmarks/ort_step.py
 
 clean:
 	rm -rf .venv* build dist python/firmstep/*.so
@@ -59,4 +63,12 @@ $(BIN)/python:
 .venv/frameworks: pyproject.toml | .venv/core
 	$(PIP) torch==2.13.0
 	$(PIP) --editable '.[all,lint]'
+	touch $@
+
+# ONNX Runtime Training lives apart, since it cannot load the graphs that a current onnx writes.
+# It imports torch without declaring it. Both installs build one extension, so they take turns.
+.venv-ort/ready: $(CORE) | .venv/core
+	$(PYTHON) -m venv .venv-ort
+	.venv-ort/bin/pip install --quiet torch==2.13.0 onnxruntime-training-cpu==1.19.2 onnx==1.16.2 \
+	    pytest hypothesis --editable '.[ort]'
 	touch $@

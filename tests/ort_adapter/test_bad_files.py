@@ -90,9 +90,11 @@ def test_the_error_names_the_file_and_the_cause(message, tmp_path):
         ort.load_checkpoint(tmp_path / "bad.ckpt")
 
 
-def test_an_sgd_buffer_that_onnx_runtime_ignores_is_left_out_with_a_warning(tmp_path):
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("raw", [b"\0\0\x80\x3f", b"\1\0\x80\x7f"], ids=["one", "signalling NaN"])
+def test_an_sgd_buffer_that_onnx_runtime_ignores_is_left_out_with_a_warning(raw, tmp_path):
     w = Writer()
-    (tmp_path / "c").write_bytes(w.with_state("w", w.tensor("momentum0", raw=b"\0\0\x80\x3f")))
+    (tmp_path / "c").write_bytes(w.with_state("w", w.tensor("momentum0", raw=raw)))
     with pytest.warns(ort.DataLossWarning, match="momentum0 is not zero"):
         assert ort.load_checkpoint(tmp_path / "c").groups[0].state == {"w": {"step": 0}}
 

@@ -150,7 +150,7 @@ class _Reader:
                 )
             if ours:
                 yield ours, moment
-            elif moment.any():
+            elif moment.view(np.uint32).any():  # as floats, a signalling NaN would trap
                 message = f"{theirs} is not zero, but ONNX Runtime's SGD ignores it; it is left out"
                 warnings.warn(message, DataLossWarning, stacklevel=1)
 
