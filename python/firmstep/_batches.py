@@ -45,8 +45,11 @@ class Batches:
             rows = order[index * self.size : (index + 1) * self.size]
             yield [array[rows] for array in self._arrays]
 
-    def checksum(self) -> str:
-        """Tells this data from other data, without a copy of it."""
+    def identity(self) -> dict[str, Any]:
+        """All that the batches depend on."""
+        return {"data": self._checksum(), "batch size": self.size, "shuffle": self._seed}
+
+    def _checksum(self) -> str:
         checksum = zlib.crc32(repr([(a.dtype.str, a.shape) for a in self._arrays]).encode())
         for array in self._arrays:
             flags: Any = ["external_loop", "buffered", "zerosize_ok"]

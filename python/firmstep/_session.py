@@ -6,9 +6,11 @@ from typing import Any, NamedTuple, Protocol
 from ._accumulator import Accumulator
 from ._batches import Batches
 from ._errors import InvalidArgument
+from ._files import FilePath
 from ._fit import fit
 from ._gradients import by_name
 from ._optimizer import Optimizer
+from ._resume import Saver
 from ._settings import at_least, flag
 from ._sizes import format_size
 from ._tensors import Tensors, address_of, as_array, named
@@ -19,7 +21,7 @@ class Module(Protocol):
 
     - `evaluate(*batch) -> loss`: a forward pass in evaluation mode.
     - `gradients`: the mapping that `forward_backward` returns, if its arrays never change.
-    - `buffers`: other arrays that training changes, by name. Checkpoints include them.
+    - `buffers`: other arrays that training changes in place, by name. Checkpoints include them.
     - `batch_size`: the only one that it takes.
     - `planned_bytes`: the engine's memory, parameters and gradients included.
     """
@@ -74,6 +76,7 @@ class Session:
         self._sum: Accumulator | None = None
         self._trained = 0
         self._follow_optimizer()
+        optimizer.frozen.update(getattr(module, "buffers", {}))  # so that checkpoints hold them
 
     def _follow_optimizer(self) -> None:
         """Called again whenever the optimizer has gained parameters."""
@@ -144,20 +147,33 @@ class Session:
         batch_size: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
+        checkpoint: FilePath | None = None,
+        checkpoint_every: int | None = None,
         progress: bool = False,
     ) -> list[float]:
         """Trains on `data`, one array for each of the module's inputs. Gives each epoch's loss.
 
         Args:
+            epochs: In all, counting those in the checkpoint.
             batch_size: None is the module's own, or else 32.
+            checkpoint: A file to save to as training goes, and to resume from if it exists.
+            checkpoint_every: Steps between saves. None saves every 30 seconds.
             progress: Shows a progress bar, which needs tqdm.
         """
         order = at_least(0, "seed", seed) if flag("shuffle", shuffle) else None
         batches = Batches(data, batch_size, getattr(self.module, "batch_size", None), order)
         epochs = at_least(0, "epochs", epochs)
+        if checkpoint_every is not None:
+            at_least(1, "checkpoint_every", checkpoint_every)
+            if checkpoint is None:
+                raise InvalidArgument("checkpoint_every needs a checkpoint to save to")
+        saver = None
+        if checkpoint is not None:
+            run = {**batches.identity(), "accumulate": self.accumulate}
+            saver = Saver(self.optimizer, checkpoint, checkpoint_every, run)
         if self._sum:
             self._sum.clear()  # what an interrupted run left must not leak into this one
-        return fit(self, batches, epochs, progress)
+        return fit(self, batches, epochs, saver, progress)
 
     @property
     def footprint(self) -> Footprint:

@@ -40,6 +40,7 @@ LAYERS = {
     ),
     "attention": lambda: (SEQUENCES, [nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)]),
     "recurrence": lambda: ((3, 2, 4), [nn.LSTM(4, 3, batch_first=True), Apply(lambda x: x[0])]),
+    "embeddings": lambda: (SEQUENCES, [Apply(lambda x: (x > 0).long()), nn.Embedding(3, 4, 0)]),
     "volumes": lambda: ((3, 2, 3, 4, 5), [nn.Conv3d(2, 2, 1), nn.Conv3d(2, 2, (2, 3, 2))]),
 }
 
@@ -87,6 +88,31 @@ def test_tied_frozen_unused_and_summed_parameters(tmp_path):
     assert_matches_eager(module, model, torch.randn(2, 4))
 
 
+class Writer(nn.Module):
+    """Writes to its input and to part of a result, and rebinds a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.register_buffer("average", torch.ones(4))
+
+    def forward(self, x):
+        y = self.linear(x.mul_(2))
+        y[:, 1:] *= 3
+        self.average = 0.9 * self.average + 0.1 * y.detach().mean(0)
+        return ((y - self.average).square().mean(),)
+
+
+def test_writes_in_place(tmp_path):
+    model, x = Writer(), torch.ones(2, 4)
+    export(model, x, tmp_path / "m.pte", xnnpack=False)
+    module = Module(tmp_path / "m.pte")
+    assert (x == 1).all() and (model.average == 1).all()
+    for _ in range(2):
+        assert module.forward_backward(x)[0] == pytest.approx(model(x.clone())[0].item(), 1e-5)
+    np.testing.assert_allclose(module.buffers["average"], model.average, rtol=1e-5)
+
+
 def test_dropout_varies_by_step_repeats_by_run_and_is_off_in_evaluation(tmp_path):
     model = Classifier(nn.Linear(2, 4000), nn.Dropout(0.25))
     batch = torch.randn(3, 2), LABELS
@@ -131,6 +157,7 @@ def test_a_model_that_xnnpack_cannot_compile_is_exported_without_it(tmp_path, mo
         (lambda x: x if x.sum() > 0 else -x, r"layer 'net.1' \(Apply\): .*data-dependent"),
         (lambda x: x[:, x[0] > -9], r"layer 'net.1' \(Apply\): the shape .* depends on the data"),
         (lambda x: x / 0, "'net.0.weight' no finite loss"),
+        (lambda x: x @ x[0, :2], r"layer 'net.1' \(Apply\): size mismatch"),
         (torch.detach, "depends on no parameter"),
     ],
 )

@@ -193,7 +193,7 @@ def test_bad_files_are_named(model, tmp_path):
         Module("whole.pte", "split.ptd")
     with pytest.raises(firmstep.NotFound, match=r"absent\.ptd"):
         Module("split.pte", "absent.ptd")
-    with pytest.raises(firmstep.AccessFailed, match="directory"):
+    with pytest.raises(firmstep.AccessFailed, match="folder"):
         Module(tmp_path)
     with pytest.raises(firmstep.InvalidArgument, match=r"in a \.ptd file"):
         Module("split.pte", "split.ptd").save("split.pte")

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from .. import Error, __version__
 
-_COMMANDS: list[str] = ["plan", "inspect", "convert"]
+_COMMANDS: list[str] = ["plan", "inspect", "convert", "train"]
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from .._errors import Error, InvalidArgument
+from .._files import FilePath, expand, replacing
 from ._check import check
-from ._layers import refusal
-from ._module import Module, StrPath, write_file
+from ._layers import blaming_a_layer, refusal
+from ._module import Module
 from ._random import COUNTER, PERIOD
 from ._trace import Graph, Tensors, capture, eager, evaluating, run
 
@@ -26,9 +27,9 @@ _NOISE = r".*(LeafSpec|Mutation on a buffer|kwarg value is None|_flat_weights)"
 def export(
     model: nn.Module,
     example_inputs: Any,
-    path: StrPath,
+    path: FilePath,
     *,
-    data: StrPath | None = None,
+    data: FilePath | None = None,
     xnnpack: bool = True,
 ) -> None:
     """Write a training .pte for a model whose first output is its loss.
@@ -37,8 +38,13 @@ def export(
     eager model first, and nothing is written unless they agree. With `data`, the trainable
     weights go in that .ptd instead. `xnnpack=False` is slower and needs less memory.
     """
+    if data is not None and Path(expand(data)).resolve() == Path(expand(path)).resolve():
+        raise InvalidArgument(f"the program and its data cannot both go in {path}")
     inputs = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
-    batch = [torch.as_tensor(value).detach().contiguous().clone() for value in inputs]
+    try:
+        batch = [torch.as_tensor(value).detach().contiguous().clone() for value in inputs]
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"example_inputs must be a tuple of tensors: {error}") from error
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.filterwarnings("ignore", _NOISE)
         exporter = _Exporter(model, batch, external=data is not None)
@@ -49,9 +55,11 @@ def export(
                 raise
             pte, ptd = exporter.build(xnnpack=False)
             warnings.warn("XNNPACK cannot train this model: exported without it", stacklevel=2)
-    if data is not None:
-        write_file(data, ptd)
-    write_file(path, pte)
+    with replacing(path) as program:
+        program.write(pte)
+        if data is not None:
+            with replacing(data) as weights:
+                weights.write(ptd)
 
 
 class _EngineFault(InvalidArgument):
@@ -62,7 +70,9 @@ class _Exporter:
     def __init__(self, model: nn.Module, batch: list[Tensor], external: bool) -> None:
         self._model, self._batch, self._external = model, batch, external
         scratch = {name: value.clone() for name, value in model.named_buffers()}
-        self._parameters = _trained_parameters(model, run(eager(model), scratch, batch))
+        with blaming_a_layer(model):
+            outputs = run(eager(model), scratch, batch)
+        self._parameters = _trained_parameters(model, outputs)
         self._training = capture(model, batch)
         with evaluating(model):
             self._evaluation = capture(model, batch)
@@ -125,7 +135,9 @@ def _trained_parameters(model: nn.Module, outputs: list[Tensor]) -> Tensors:
     gradients = torch.autograd.grad(outputs[0], list(trainable.values()), allow_unused=True)
     used = {name: g for name, g in zip(trainable, gradients, strict=True) if g is not None}
     for name, gradient in used.items():
-        if not (outputs[0].isfinite() and gradient.to_dense().isfinite().all()):
+        if gradient.is_sparse:
+            raise InvalidArgument(f"'{name}' has a sparse gradient: use sparse=False")
+        if not (outputs[0].isfinite() and gradient.isfinite().all()):
             raise InvalidArgument(f"the example inputs give '{name}' no finite loss and gradient")
     return {name: trainable[name].detach().contiguous() for name in used}
 

@@ -1,8 +1,12 @@
 """Say which layer of a model an operator or a failure comes from."""
 
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from torch import fx, nn
+
+from .._errors import InvalidArgument
 
 
 def _describe(path: str, kind: str) -> str:
@@ -16,11 +20,17 @@ def layer_of(node: fx.Node) -> str:
     return _describe(*stack[-1]) if stack else "the model"
 
 
-def layer_that_raised(error: BaseException, model: nn.Module) -> str:
-    """The innermost layer on the traceback."""
-    layers = {id(layer): (path, type(layer).__name__) for path, layer in model.named_modules()}
-    selves = [id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return _describe(*layers[[id(model), *filter(layers.__contains__, selves)][-1]])
+@contextmanager
+def blaming_a_layer(model: nn.Module) -> Iterator[None]:
+    """Turns a failure into a refusal that names the innermost layer on its traceback."""
+    try:
+        yield
+    except Exception as error:
+        layers = {id(layer): (path, type(layer).__name__) for path, layer in model.named_modules()}
+        frames = traceback.walk_tb(error.__traceback__)
+        selves = [id(model), *(id(frame.f_locals.get("self")) for frame, _ in frames)]
+        *_, innermost = (layers[key] for key in selves if key in layers)
+        raise InvalidArgument(refusal(_describe(*innermost), error)) from error
 
 
 def refusal(layer: str, cause: object) -> str:

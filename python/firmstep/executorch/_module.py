@@ -1,7 +1,6 @@
 """A training program, run by ExecuTorch, whose parameters and gradients are NumPy views."""
 
 import mmap
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
@@ -12,34 +11,24 @@ import torch
 from executorch.extension.pybindings import _C as runtime
 from numpy.typing import ArrayLike, NDArray
 
-from .._errors import AccessFailed, InvalidArgument, InvalidExternalData, NotFound
+from .._errors import InvalidArgument, InvalidExternalData
+from .._files import FilePath, expand, reading, replacing
 from ._facts import read_facts
 from ._names import BUFFER_NAMES, EVALUATE, FIRST_GRADIENT, PARAMETER_NAMES, TRAIN
 from ._random import COUNTER
 
 Arrays = Mapping[str, NDArray[Any]]
-StrPath = str | os.PathLike[str]
 
 # By ExecuTorch's ScalarType, which follows PyTorch's.
 _DTYPES = dict(enumerate(["u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"])) | {11: "?"}
 
 
-def write_file(path: StrPath, contents: bytes) -> None:
-    Path(f"{path}.tmp").write_bytes(contents)
-    os.replace(f"{path}.tmp", path)
-
-
-def _map(path: StrPath, magic: bytes, kind: str) -> mmap.mmap:
+def _map(path: FilePath, magic: bytes, kind: str) -> mmap.mmap:
     """The file as it is now, even if its name is later given to another."""
-    try:
-        with open(path, "rb") as file:
-            if file.read(8)[4:6] != magic:
-                raise InvalidExternalData(f"{path} is not an ExecuTorch {kind} file")
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    except FileNotFoundError as error:
-        raise NotFound(f"{path} does not exist") from error
-    except OSError as error:
-        raise AccessFailed(f"cannot read {path}: {error.strerror}") from error
+    with reading(path) as file:
+        if file.read(8)[4:6] != magic:
+            raise InvalidExternalData(f"{path} is not an ExecuTorch {kind} file")
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 class Module:
@@ -50,11 +39,11 @@ class Module:
     run, loss first, until the next run overwrites them.
     """
 
-    def __init__(self, path: StrPath, data: StrPath | None = None) -> None:
+    def __init__(self, path: FilePath, data: FilePath | None = None) -> None:
         self._path = path
         self._pte = _map(path, b"ET", ".pte")
         self._ptd = None if data is None else _map(data, b"FT", ".ptd")
-        files = os.fspath(path), None if data is None else os.fspath(data)
+        files = expand(path), None if data is None else expand(data)
         try:
             # The methods of one loaded program share their planned memory, so all but the
             # training method run in a second one.
@@ -109,9 +98,13 @@ class Module:
         return MappingProxyType(dict(zip(names, map(self._view, tensors), strict=False)))
 
     @property
+    def input_shapes(self) -> list[tuple[int, ...]]:
+        return [shape for shape, _ in self._inputs]
+
+    @property
     def batch_size(self) -> int | None:
         """The leading size of the exported inputs, if they share one."""
-        sizes = {shape[0] if shape else None for shape, _ in self._inputs}
+        sizes = {shape[0] if shape else None for shape in self.input_shapes}
         return sizes.pop() if len(sizes) == 1 else None
 
     def _tensors(self, batch: Sequence[ArrayLike]) -> list[torch.Tensor]:
@@ -166,7 +159,7 @@ class Module:
         self.outputs = tuple(output.numpy() for output in outputs)
         return float(self.outputs[0].item())
 
-    def save(self, path: StrPath) -> None:
+    def save(self, path: FilePath) -> None:
         """Write the current weights for ExecuTorch: a .ptd if they came from one, else a .pte."""
         from ._weights import Program  # importing ExecuTorch's compiler takes seconds
 
@@ -177,10 +170,12 @@ class Module:
             )
         program, weights = Program(self._pte[:]), {**self.parameters, **self.buffers}
         if self._external and self._ptd is not None:
-            write_file(path, program.ptd(weights, self._ptd[:]))
+            contents = program.ptd(weights, self._ptd[:])
         else:
             program.embed(weights)
-            write_file(path, program.pte())
+            contents = program.pte()
+        with replacing(path) as file:
+            file.write(contents)
 
     def copy_to(self, model: torch.nn.Module) -> None:
         """Load the current weights and running statistics into the model that was exported."""

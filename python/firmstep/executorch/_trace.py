@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from .._errors import InvalidArgument
 from ._decompositions import decompositions
-from ._layers import layer_of, layer_that_raised, refusal
+from ._layers import blaming_a_layer, layer_of, refusal
 from ._random import COUNTER, PERIOD, CountedRandom
 
 Tensors = dict[str, Tensor]
@@ -32,12 +32,13 @@ def _unfused() -> Iterator[None]:
 
 
 def run(forward: Forward, tensors: Tensors, batch: Sequence[Tensor]) -> list[Tensor]:
-    """The model's tensor outputs, loss first. Buffers in `tensors` are updated in place."""
+    """The model's tensor outputs, loss first. The buffers in `tensors` are updated."""
     named = dict(tensors)
     counter = named.pop(COUNTER, None)
     random = CountedRandom(torch.zeros(()) if counter is None else counter)
     with random, _unfused():
-        outputs = forward(named, batch)
+        outputs = forward(named, [value.clone() for value in batch])  # it may write to them
+    tensors.update(named)
     if random.draws:
         tensors[COUNTER] = torch.zeros(()) if counter is None else (counter + 1) % PERIOD
     return [output for output in tree_leaves(outputs) if isinstance(output, Tensor)]
@@ -60,11 +61,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def capture(model: nn.Module, batch: Sequence[Tensor]) -> ExportedProgram:
-    try:
-        with _unfused():
-            return torch.export.export(model, tuple(batch))
-    except Exception as error:
-        raise InvalidArgument(refusal(layer_that_raised(error, model), error)) from error
+    with blaming_a_layer(model), _unfused():
+        return torch.export.export(model, tuple(value.clone() for value in batch))
 
 
 class _Replay(fx.Interpreter):

@@ -1,0 +1,142 @@
+"""A run that is stopped anywhere and started again ends as an unbroken one does."""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import firmstep
+from core.session_model import Regression, data, weights
+from firmstep import AdamW, InvalidExternalData, Session, _resume
+
+X, Y = data()
+SCHEDULE = firmstep.CosineSchedule(warmup_steps=2, total_steps=30)
+
+
+class Drifting(Regression):
+    """Its buffer affects training, and it calls `stop` at a chosen batch."""
+
+    def __init__(self, lifetime=None, stop=None):
+        super().__init__()
+        self.buffers = {"mean": np.zeros(5, np.float32)}
+        self.lifetime, self.stop = lifetime, stop
+
+    def forward_backward(self, x, y):
+        self.buffers["mean"] += (x.mean(0) - self.buffers["mean"]) / 4
+        if len(self.seen) == self.lifetime:
+            self.stop()
+        return super().forward_backward(x - self.buffers["mean"], y)
+
+
+def session_for(module=None, accumulate=1, **settings):
+    module = module or Drifting()
+    settings = {"lr": 0.05, "schedule": SCHEDULE, **settings}
+    return Session(module, AdamW(module.parameters, **settings), accumulate=accumulate)
+
+
+def outcome(session, path=None, **options):
+    options = {"epochs": 3, "batch_size": 8, "checkpoint": path, **options}
+    losses = session.fit(X, Y, **options)
+    return losses, weights(session.module), session.optimizer.step_count, session.optimizer.lr
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(("accumulate", "state_dtype"), [(1, "float32"), (3, "int8")])
+def test_stopped_at_every_batch(tmp_path, accumulate, state_dtype):
+    settings = {"accumulate": accumulate, "state_dtype": state_dtype}
+    expected = outcome(session_for(**settings))
+    for lifetime in range(21):
+        path = tmp_path / str(lifetime)
+        stopped = session_for(Drifting(lifetime, interrupt), **settings)
+        with pytest.raises(KeyboardInterrupt):
+            outcome(stopped, path, checkpoint_every=2)
+        stopped.module.lifetime = None
+        stopped.module.seen.clear()
+        resumed = stopped if lifetime % 2 else session_for(**settings)
+        assert outcome(resumed, path) == expected
+        assert 0 <= len(resumed.module.seen) - (21 - lifetime) < 2 * accumulate
+
+
+def run_until_killed(path, lifetime):
+    module = Drifting(lifetime, lambda: os.kill(os.getpid(), signal.SIGKILL))
+    outcome(session_for(module), path, checkpoint_every=3)
+
+
+def test_killed_twice(tmp_path):
+    script = "import sys; sys.path.append(sys.argv[1]); import core.test_session_resume as t; "
+    script += "t.run_until_killed(sys.argv[2], 8)"
+    path = tmp_path / "run"
+    for saved in (6, 12):
+        child = subprocess.run([sys.executable, "-c", script, Path(__file__).parents[1], path])
+        assert child.returncode == -signal.SIGKILL
+        assert firmstep.load_checkpoint(path).groups[0].step_count == saved
+    assert outcome(session_for(), path) == outcome(session_for())
+
+
+def test_saves_by_the_clock_by_default(tmp_path, monkeypatch):
+    monkeypatch.setattr(_resume.time, "monotonic", itertools.count(step=10).__next__)
+    with pytest.raises(KeyboardInterrupt):
+        outcome(session_for(Drifting(8, interrupt)), tmp_path / "run")
+    assert firmstep.load_checkpoint(tmp_path / "run").groups[0].step_count == 6
+
+
+def test_a_finished_run_only_loads_and_can_be_extended(tmp_path):
+    first = outcome(session_for(), tmp_path / "run")
+    again = session_for()
+    assert outcome(again, tmp_path / "run") == first and not again.module.seen
+    assert outcome(session_for(), tmp_path / "run", epochs=4) == outcome(session_for(), epochs=4)
+
+
+def test_new_settings_apply_from_the_saved_step(tmp_path):
+    outcome(session_for(), tmp_path / "run")
+    longer = firmstep.LinearSchedule(total_steps=100)
+    session = session_for(lr=0.5, schedule=longer, weight_decay=0.25, max_grad_norm=2)
+    assert outcome(session, tmp_path / "run")[2:] == (21, longer.lr_at(21, 0.5))
+    assert (session.optimizer.groups[0].weight_decay, session.optimizer.max_grad_norm) == (0.25, 2)
+
+    session = session_for(schedule=None)
+    before = outcome(session, tmp_path / "other")[1]
+    session.optimizer.lr = 0
+    assert outcome(session, tmp_path / "other", epochs=4)[1:3] == (before, 28)
+
+
+def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
+    path, changed = tmp_path / "run", Y.copy()
+    changed[-1, -1] += 1
+    outcome(session_for(), path)
+    saved, session = path.read_bytes(), session_for()
+    for message, attempt in {
+        "data": lambda: session.fit(X, changed, batch_size=8, checkpoint=path),
+        "batch size": lambda: outcome(session, path, batch_size=4),
+        "shuffle": lambda: outcome(session, path, seed=1),
+        "accumulate": lambda: outcome(session_for(accumulate=2), path),
+    }.items():
+        with pytest.raises(InvalidExternalData, match=f"differs in its {message};"):
+            attempt()
+    assert path.read_bytes() == saved and weights(session.module) == weights(Drifting())
+
+    session.fit(np.asfortranarray(X), Y, epochs=4, batch_size=8, checkpoint=path)
+    session.optimizer.save(path)
+    with pytest.raises(InvalidExternalData, match="not written by fit"):
+        outcome(session, path)
+    path.write_text("my notes")
+    with pytest.raises(InvalidExternalData):
+        outcome(session, path)
+    assert path.read_text() == "my notes"
+
+
+def test_a_bad_path_shows_before_any_training(tmp_path):
+    session = session_for()
+    with pytest.raises(firmstep.NotFound, match="absent"):
+        outcome(session, tmp_path / "absent/run")
+    with pytest.raises(firmstep.InvalidArgument, match="needs a checkpoint"):
+        outcome(session, checkpoint_every=5)
+    assert not session.module.seen

@@ -1,0 +1,112 @@
+"""`firmstep train` does the whole job, and resumes after a kill."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import firmstep
+from executorch_adapter.models import Classifier
+from firmstep.cli import main
+from firmstep.executorch import Module, export
+
+X = np.random.default_rng(0).standard_normal((205, 6))
+Y = (X[:, 0] > X[:, 1]).astype(np.uint8)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    torch.manual_seed(0)
+    model = Classifier(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Dropout(0.2), nn.Linear(16, 2))
+    batch = torch.randn(10, 6), torch.arange(10) % 2
+    export(model, batch, folder / "m.pte")
+    export(model, batch, folder / "split.pte", data=folder / "weights.ptd", xnnpack=False)
+    np.savez(folder / "data.npz", x=X, y=Y)
+    np.savez_compressed(folder / "more.npz", y=Y, x_test=X[:3], x=X)
+    np.savez(folder / "objects.npz", x=np.array([None]), y=Y)
+    np.savez(folder / "narrow.npz", x=X[:, :5], y=Y)
+    np.save(folder / "x.npy", X)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(files, tmp_path / "copy"))
+
+
+def train(line, capsys):
+    assert main(["train", *line.split(), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_trains_within_the_budget_and_writes_the_model(capsys):
+    result = train("m.pte data.npz --budget 4KiB --epochs 5 --lr 0.02", capsys)
+    assert (result["steps"], result["output"]) == (100, "m.trained.pte")
+    assert result["losses"][-1] < result["losses"][0]
+    assert result["bytes"]["optimizer"] <= 4096 < result["bytes"]["total"]
+    batch = X[:10], Y[:10]
+    assert Module("m.trained.pte").evaluate(*batch) < Module("m.pte").evaluate(*batch) / 2
+
+
+def test_options_reach_the_optimizer(capsys):
+    line = "split.pte more.npz --weights weights.ptd --inputs x y --optimizer sgd --momentum 0.5 "
+    line += "--lr 0.1 --weight-decay 0.01 --schedule linear --warmup-steps 2 --max-grad-norm 0.5 "
+    train(line + "--accumulate 3 --state-dtype bfloat16 --epochs 2 --seed 7", capsys)
+    module = Module("split.pte", "weights.ptd")
+    schedule = firmstep.LinearSchedule(warmup_steps=2, total_steps=14)
+    settings = {"schedule": schedule, "max_grad_norm": 0.5, "state_dtype": "bfloat16"}
+    optimizer = firmstep.SGD(module.parameters, 0.1, 0.5, weight_decay=0.01, **settings)
+    firmstep.Session(module, optimizer, accumulate=3).fit(X, Y, epochs=2, seed=7)
+    module.save("expected.ptd")
+    assert Path("weights.trained.ptd").read_bytes() == Path("expected.ptd").read_bytes()
+
+
+def test_killed_and_run_again_it_writes_the_same_model(capsys):
+    line = "m.pte data.npz --epochs 200 --schedule cosine --accumulate 2"
+    command = [sys.executable, "-m", "firmstep", "train", *line.split()]
+    with subprocess.Popen([*command, "--checkpoint", "run", "--checkpoint-every", "1"]) as child:
+        while child.poll() is None:
+            if Path("run").exists() and firmstep.load_checkpoint("run").groups[0].step_count > 13:
+                child.kill()
+            time.sleep(0.002)
+    assert child.returncode == -signal.SIGKILL and not Path("m.trained.pte").exists()
+    resumed = train(f"{line} --checkpoint run", capsys)
+    assert resumed["losses"] == train(f"{line} --output unbroken.pte", capsys)["losses"]
+    assert Path("m.trained.pte").read_bytes() == Path("unbroken.pte").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("m.pte data.npz --budget 1KiB", "but the budget is 1 KiB"),
+        ("absent.pte data.npz", "cannot read absent.pte"),
+        ("data.npz data.npz", "data.npz is not an ExecuTorch .pte"),
+        ("split.pte data.npz", "weights are in a .ptd"),
+        ("m.pte x.npy", "x.npy is not a .npz"),
+        ("m.pte objects.npz", "objects.npz is not a .npz of numeric arrays"),
+        ("m.pte more.npz", "gives y, x_test, x; choose with --inputs"),
+        ("m.pte more.npz --inputs x z", "has no 'z'"),
+        ("m.pte narrow.npz", "has shape (10, 6), not (10, 5)"),
+        ("m.pte data.npz --output data.npz", "must be a .pte file"),
+        ("m.pte data.npz --output absent/m.pte", "folder is missing"),
+        ("m.pte data.npz --checkpoint m.trained.pte", "different files"),
+        ("m.pte data.npz --checkpoint data.npz", "data.npz"),
+        ("m.pte data.npz --momentum 0.9", "needs --optimizer sgd"),
+        ("m.pte data.npz --accumulate 0", "--accumulate must be"),
+        ("m.pte data.npz --lr nan", "lr must"),
+    ],
+)
+def test_bad_input_is_named_and_no_file_changes(line, message, capsys):
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert main(["train", *line.split()]) == 1
+    assert message in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in Path().iterdir()}
