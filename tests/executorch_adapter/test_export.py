@@ -40,7 +40,11 @@ LAYERS = {
     ),
     "attention": lambda: (SEQUENCES, [nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)]),
     "recurrence": lambda: ((3, 2, 4), [nn.LSTM(4, 3, batch_first=True), Apply(lambda x: x[0])]),
-    "embeddings": lambda: (SEQUENCES, [Apply(lambda x: (x > 0).long()), nn.Embedding(3, 4, 0)]),
+    "embeddings": lambda: (
+        SEQUENCES,
+        [Apply(lambda x: (x > 0).long()), nn.Embedding(3, 4, 0)],
+        [nn.Linear(4, 1)],
+    ),
     "volumes": lambda: ((3, 2, 3, 4, 5), [nn.Conv3d(2, 2, 1), nn.Conv3d(2, 2, (2, 3, 2))]),
 }
 
