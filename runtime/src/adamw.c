@@ -4,12 +4,9 @@
 #include <float.h>
 
 static fstep_status check(const fstep_hyper *hyper, fstep_error *error) {
-    if (!fstep_is_decay_factor(hyper->beta1) || !fstep_is_decay_factor(hyper->beta2)) {
-        return fstep_fail(error, FSTEP_BAD_DECAY_FACTOR, "betas");
-    }
-    if (!fstep_within(hyper->eps, (double)FLT_MIN, FSTEP_MAX_RATE)) {
-        return fstep_fail(error, FSTEP_BAD_EPSILON, "eps");
-    }
+    FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_DECAY_FACTOR, "betas", hyper->beta1));
+    FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_DECAY_FACTOR, "betas", hyper->beta2));
+    FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_EPSILON, "eps", hyper->eps));
     if ((unsigned)hyper->variant > FSTEP_HUGGINGFACE) {
         return fstep_fail(error, FSTEP_BAD_CHOICE, "variant");
     }
@@ -25,14 +22,14 @@ static float gradient_limit(const fstep_group *group) {
 }
 
 /* 1 - beta^step, by squaring. */
-static double bias_correction(double beta, uint64_t step) {
+FSTEP_NOINLINE static double bias_correction(double beta, uint64_t step) {
     double power = 1;
-    for (; step && beta > 0x1p-60; step >>= 1, beta *= beta) {
+    for (; step; step >>= 1, beta *= beta) {
         if (step & 1) {
             power *= beta;
         }
     }
-    return step ? 1 : 1 - power;
+    return 1 - power;
 }
 
 /* Both variants, with or without bias correction, reduce to one formula:

@@ -29,6 +29,15 @@ _Static_assert(sizeof 0.1 == 8, "compile firmstep without -fsingle-precision-con
 
 #define FSTEP_NOINLINE __attribute__((noinline))
 
+/* Firmware is built with -Os, and gets one copy of each loop. The results are the same. */
+#ifdef __OPTIMIZE_SIZE__
+#define FSTEP_COMPACT 1
+#define FSTEP_UNROLL
+#else
+#define FSTEP_COMPACT 0
+#define FSTEP_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 /* Returns from the caller if `call` fails. */
 #define FSTEP_TRY(call)                                                                            \
     do {                                                                                           \
@@ -39,15 +48,7 @@ _Static_assert(sizeof 0.1 == 8, "compile firmstep without -fsingle-precision-con
     } while (0)
 
 /* Fills in `error` and returns the status that belongs to `reason`. */
-static inline fstep_status fstep_fail(fstep_error *error, fstep_reason reason,
-                                      const char *subject) {
-    if (error) {
-        error->reason = reason;
-        error->subject = subject;
-        error->required = error->available = 0;
-    }
-    return (fstep_status)(reason >> 8);
-}
+fstep_status fstep_fail(fstep_error *error, fstep_reason reason, const char *subject);
 
 /* Sizes saturate at SIZE_MAX instead of wrapping, so a whole sum needs one check, at its end. */
 static inline size_t fstep_add(size_t a, size_t b) { return a > SIZE_MAX - b ? SIZE_MAX : a + b; }
@@ -62,10 +63,5 @@ static inline size_t fstep_round_up(size_t size, size_t power_of_two) {
 }
 
 static inline size_t fstep_min(size_t a, size_t b) { return a < b ? a : b; }
-
-/* False for NaN. */
-static inline bool fstep_within(double value, double low, double high) {
-    return value >= low && value <= high;
-}
 
 #endif

@@ -2,7 +2,11 @@
 #include "optimizer.h"
 
 const fstep_codec *fstep_float32_state(void) {
-    static const fstep_codec float32 = {.dtype = FSTEP_FLOAT32, .bytes_per_weight = 4};
+    static const fstep_codec float32 = {
+        .dtype = FSTEP_FLOAT32,
+        .bytes_per_weight = 4,
+        .update_run = fstep_update_in_place,
+    };
     return &float32;
 }
 
@@ -10,6 +14,7 @@ const fstep_codec *fstep_bfloat16_state(void) {
     static const fstep_codec bfloat16 = {
         .dtype = FSTEP_BFLOAT16,
         .bytes_per_weight = 2,
+        .update_run = fstep_update_encoded,
         .decode = FSTEP_KERNEL_TABLE(decode_bfloat16),
         .encode = FSTEP_KERNEL_TABLE(encode_bfloat16),
     };
@@ -21,6 +26,7 @@ const fstep_codec *fstep_int8_state(void) {
         .dtype = FSTEP_INT8,
         .bytes_per_weight = 1,
         .bytes_per_block = FSTEP_INT8_HEADER,
+        .update_run = fstep_update_encoded,
         .decode = FSTEP_KERNEL_TABLE(decode_int8),
         .encode = FSTEP_KERNEL_TABLE(encode_int8),
     };

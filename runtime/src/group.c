@@ -1,9 +1,22 @@
 /* A group's hyperparameters and progress, checked whenever they are set. */
 #include "optimizer.h"
 
-static fstep_status check_rate(double rate, const char *name, fstep_error *error) {
-    return fstep_within(rate, 0, FSTEP_MAX_RATE) ? FSTEP_OK
-                                                 : fstep_fail(error, FSTEP_BAD_RATE, name);
+#include <float.h>
+
+fstep_status fstep_check_range(fstep_error *error, fstep_reason reason, const char *name,
+                               double value) {
+    static const struct {
+        float low, high;
+    } ranges[] = {
+        [FSTEP_BAD_RATE - FSTEP_BAD_RATE] = {0, 1e9f}, /* keeps every product of settings finite */
+        [FSTEP_BAD_DECAY_FACTOR - FSTEP_BAD_RATE] = {0, 1 - 0x1p-24f}, /* below 1 in float32 too */
+        [FSTEP_BAD_FRACTION - FSTEP_BAD_RATE] = {0, 1},
+        [FSTEP_BAD_EPSILON - FSTEP_BAD_RATE] = {FLT_MIN, 1e9f},
+        [FSTEP_BAD_NORM - FSTEP_BAD_RATE] = {0, __builtin_inff()},
+    };
+    const size_t row = (size_t)reason - FSTEP_BAD_RATE;
+    const bool within = value >= (double)ranges[row].low && value <= (double)ranges[row].high;
+    return within ? FSTEP_OK : fstep_fail(error, reason, name); /* NaN is not */
 }
 
 fstep_hyper fstep_default_hyper(const fstep_algorithm *algorithm) { return algorithm->defaults; }
@@ -13,8 +26,8 @@ fstep_status fstep_check_hyper(const fstep_algorithm *algorithm, const fstep_hyp
     if (!algorithm || !hyper) {
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, hyper ? "algorithm" : "hyper");
     }
-    FSTEP_TRY(check_rate(hyper->lr, "lr", error));
-    FSTEP_TRY(check_rate(hyper->weight_decay, "weight_decay", error));
+    FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_RATE, "lr", hyper->lr));
+    FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_RATE, "weight_decay", hyper->weight_decay));
     FSTEP_TRY(fstep_check_schedule(&hyper->schedule, error));
     return algorithm->check(hyper, error);
 }
@@ -53,7 +66,7 @@ fstep_status fstep_set_group(fstep_optimizer *optimizer, fstep_group *group,
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, "group");
     }
     const fstep_progress wanted = progress ? *progress : group->progress;
-    FSTEP_TRY(check_rate(wanted.lr, "lr", error));
+    FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_RATE, "lr", wanted.lr));
     if (hyper) {
         FSTEP_TRY(set_hyper(optimizer, group, hyper, error));
     }

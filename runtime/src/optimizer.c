@@ -15,7 +15,7 @@ fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *err
 }
 
 static fstep_status check_norm(double max_grad_norm, fstep_error *error) {
-    return max_grad_norm >= 0 ? FSTEP_OK : fstep_fail(error, FSTEP_BAD_NORM, "max_grad_norm");
+    return fstep_check_range(error, FSTEP_BAD_NORM, "max_grad_norm", max_grad_norm);
 }
 
 static fstep_status resolve(const fstep_config *given, fstep_config *config, fstep_error *error) {

@@ -79,7 +79,7 @@ struct fstep_optimizer {
     bool torn_weights : 1, torn_state : 1; /* a load failed while it was writing them */
     fstep_extent sums;                     /* the part of the arena that is lent to the caller */
     /* A pointer, so that a program without threads links no code for them. */
-    fstep_tally (*run_in_parallel)(const fstep_optimizer *optimizer, fstep_pass *pass);
+    void (*run_in_parallel)(const fstep_optimizer *optimizer, fstep_pass *pass, fstep_tally *total);
     fstep_parallel_for parallel_for;
     void *parallel_context;
 };
@@ -103,25 +103,28 @@ struct fstep_algorithm {
 };
 
 #define FSTEP_SAFE_GRADIENT 0x1p63f /* its square still fits in a float */
-#define FSTEP_MAX_RATE 1e9          /* keeps every product of hyperparameters finite */
-
-/* From 0 to just under 1, also once rounded to float32. */
-static inline bool fstep_is_decay_factor(double value) {
-    return fstep_within(value, 0, 1 - 0x1p-24);
-}
 
 /* Step counts saturate. */
 static inline uint64_t fstep_next_count(uint64_t step) { return step + (step < UINT64_MAX); }
 
+typedef struct fstep_run fstep_run;
+typedef void fstep_run_updater(const fstep_config *config, const fstep_run *run,
+                               const fstep_coefficients *coefficients);
+
 struct fstep_codec {
     fstep_dtype dtype;
     uint8_t bytes_per_weight, bytes_per_block;
+    fstep_run_updater *update_run;
     fstep_decode_kernel *decode[FSTEP_BACKENDS]; /* NULL for float32 */
     fstep_encode_kernel *encode[FSTEP_BACKENDS];
 };
 
 /* backend.c */
 fstep_backend fstep_choose_backend(fstep_backend wanted);
+
+/* group.c: `reason` stands for a range, and is the error if `value` lies outside it. */
+fstep_status fstep_check_range(fstep_error *error, fstep_reason reason, const char *name,
+                               double value);
 
 /* index.c */
 void fstep_index_insert(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot *slot);
@@ -154,7 +157,7 @@ fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *err
 fstep_status fstep_check_schedule(const fstep_schedule *schedule, fstep_error *error);
 
 /* measure.c and update.c: the two passes of a step. */
-fstep_tally fstep_measure(const fstep_optimizer *optimizer);
-void fstep_update(const fstep_optimizer *optimizer);
+fstep_pass fstep_measure, fstep_update;
+fstep_run_updater fstep_update_in_place, fstep_update_encoded;
 
 #endif

@@ -6,12 +6,11 @@ enum {
     MIN_PARALLEL = 1 << 17 /* a smaller step is over before a sleeping thread wakes */
 };
 
-static const fstep_tally NOTHING = {.safe_factor = 1};
-
 bool fstep_next_run(fstep_share *share) {
     fstep_run *run = &share->run;
     while (run->slot && (!run->slot->gradient || run->end == run->slot->count)) {
-        *run = (fstep_run){.slot = run->slot->next};
+        run->slot = run->slot->next;
+        run->end = 0;
     }
     if (!run->slot || !share->quota) {
         return false;
@@ -22,30 +21,48 @@ bool fstep_next_run(fstep_share *share) {
     return true;
 }
 
-void fstep_merge(fstep_tally *total, fstep_tally part) {
-    total->sum_of_squares += part.sum_of_squares;
-    if (part.safe_factor < total->safe_factor) {
-        total->safe_factor = part.safe_factor;
-        total->culprit = part.culprit;
+const float *fstep_read_gradient(const fstep_slot *slot, size_t begin, size_t count, float *tile) {
+    if (!slot->gather_gradient) {
+        return (const float *)slot->gradient->data + begin;
+    }
+    fstep_copy(FSTEP_GATHER, slot->gradient, fstep_walk_order(slot), sizeof(float), begin, count,
+               tile);
+    return tile;
+}
+
+void fstep_merge(fstep_tally *total, const fstep_tally *part) {
+    total->sum_of_squares += part->sum_of_squares;
+    if (part->safe_factor < total->safe_factor) {
+        total->safe_factor = part->safe_factor;
+        total->culprit = part->culprit;
     }
 }
 
-static fstep_share share_after(const fstep_optimizer *optimizer, fstep_run run) {
+static void clear(fstep_tally *tally) {
+    tally->sum_of_squares = 0;
+    tally->safe_factor = 1;
+    tally->culprit = NULL;
+}
+
+/* Turns a share that is used up into the next one. */
+static void renew(const fstep_optimizer *optimizer, fstep_share *share) {
     const size_t even = optimizer->pending.weights / MAX_SHARES + 1;
-    return (fstep_share){run, even > MIN_SHARE ? even : MIN_SHARE, NOTHING};
+    share->quota = even > MIN_SHARE ? even : MIN_SHARE;
+    clear(&share->tally);
 }
 
-fstep_tally fstep_run_pass(const fstep_optimizer *optimizer, fstep_pass *pass) {
+void fstep_run_pass(const fstep_optimizer *optimizer, fstep_pass *pass, fstep_tally *total) {
+    clear(total);
     if (optimizer->parallel_for && optimizer->pending.weights >= MIN_PARALLEL) {
-        return optimizer->run_in_parallel(optimizer, pass);
+        optimizer->run_in_parallel(optimizer, pass, total);
+        return;
     }
-    fstep_tally total = NOTHING;
-    for (fstep_share share = {.run.slot = optimizer->slots}; share.run.slot;) {
-        share = share_after(optimizer, share.run);
+    fstep_share share;
+    for (share.run = (fstep_run){.slot = optimizer->slots}; share.run.slot;) {
+        renew(optimizer, &share);
         pass(optimizer, &share);
-        fstep_merge(&total, share.tally);
+        fstep_merge(total, &share.tally);
     }
-    return total;
 }
 
 typedef struct job {
@@ -62,22 +79,22 @@ static void visit_share(void *argument, size_t index) {
     work->shares[index].tally = share.tally;
 }
 
-static fstep_tally run_in_parallel(const fstep_optimizer *optimizer, fstep_pass *pass) {
+static void run_in_parallel(const fstep_optimizer *optimizer, fstep_pass *pass,
+                            fstep_tally *total) {
     job work;
     work.optimizer = optimizer;
     work.pass = pass;
     size_t count = 0;
     for (fstep_share share = {.run.slot = optimizer->slots}; share.run.slot;) {
-        share = work.shares[count++] = share_after(optimizer, share.run);
+        renew(optimizer, &share);
+        work.shares[count++] = share;
         while (fstep_next_run(&share)) {
         }
     }
     optimizer->parallel_for(optimizer->parallel_context, visit_share, &work, count);
-    fstep_tally total = NOTHING;
     for (size_t i = 0; i < count; ++i) {
-        fstep_merge(&total, work.shares[i].tally);
+        fstep_merge(total, &work.shares[i].tally);
     }
-    return total;
 }
 
 void fstep_set_parallel_for(fstep_optimizer *optimizer, fstep_parallel_for parallel_for,

@@ -11,10 +11,10 @@
 #define FSTEP_CHUNK 4096
 
 /* The elements of `slot` from `begin` up to, but without, `end`. */
-typedef struct fstep_run {
+struct fstep_run {
     const fstep_slot *slot;
     size_t begin, end;
-} fstep_run;
+};
 
 struct fstep_share {
     fstep_run run;
@@ -24,18 +24,10 @@ struct fstep_share {
 
 /* Moves `share->run` on, until the share is used up. */
 bool fstep_next_run(fstep_share *share);
-void fstep_merge(fstep_tally *total, fstep_tally part);
-fstep_tally fstep_run_pass(const fstep_optimizer *optimizer, fstep_pass *pass);
+void fstep_merge(fstep_tally *total, const fstep_tally *part);
+void fstep_run_pass(const fstep_optimizer *optimizer, fstep_pass *pass, fstep_tally *total);
 
 /* Points at `count` gradients from `begin` on: in place if they are dense, or else in `tile`. */
-static inline const float *fstep_read_gradient(const fstep_slot *slot, size_t begin, size_t count,
-                                               float *tile) {
-    if (!slot->gather_gradient) {
-        return (const float *)slot->gradient->data + begin;
-    }
-    fstep_copy(FSTEP_GATHER, slot->gradient, fstep_walk_order(slot), sizeof(float), begin, count,
-               tile);
-    return tile;
-}
+const float *fstep_read_gradient(const fstep_slot *slot, size_t begin, size_t count, float *tile);
 
 #endif

@@ -2,12 +2,8 @@
 #include "optimizer.h"
 
 static fstep_status check(const fstep_hyper *hyper, fstep_error *error) {
-    if (!fstep_is_decay_factor(hyper->momentum)) {
-        return fstep_fail(error, FSTEP_BAD_DECAY_FACTOR, "momentum");
-    }
-    if (!fstep_within(hyper->dampening, 0, 1)) {
-        return fstep_fail(error, FSTEP_BAD_FRACTION, "dampening");
-    }
+    FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_DECAY_FACTOR, "momentum", hyper->momentum));
+    FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_FRACTION, "dampening", hyper->dampening));
     if (hyper->nesterov && (hyper->momentum == 0 || hyper->dampening != 0)) {
         return fstep_fail(error, FSTEP_BAD_NESTEROV, "nesterov");
     }

@@ -1,5 +1,14 @@
-/* Text for people. A program that never asks for it does not link it. */
+/* Errors, and their text for people. A program that never asks for the text does not link it. */
 #include "base.h"
+
+fstep_status fstep_fail(fstep_error *error, fstep_reason reason, const char *subject) {
+    if (error) {
+        error->reason = reason;
+        error->subject = subject;
+        error->required = error->available = 0;
+    }
+    return (fstep_status)(reason >> 8);
+}
 
 const char *fstep_status_text(fstep_status status) {
     switch (status) {

@@ -1,5 +1,5 @@
 /* The step: validate, reserve, update. Only the first two can fail. */
-#include "optimizer.h"
+#include "pass.h"
 
 #include <float.h>
 
@@ -33,11 +33,10 @@ static fstep_status attach_gradients(fstep_optimizer *optimizer, const fstep_ten
 }
 
 /* Accurate to float32, like the sum itself, and needs no libm. */
-static double norm_of(double sum_of_squares) {
-    if (sum_of_squares > (double)FLT_MAX) {
-        return (double)__builtin_sqrtf((float)(sum_of_squares * 0x1p-196)) * 0x1p98;
-    }
-    return (double)__builtin_sqrtf((float)sum_of_squares);
+FSTEP_NOINLINE static double norm_of(double sum_of_squares) {
+    const bool huge = sum_of_squares > (double)FLT_MAX;
+    const float root = __builtin_sqrtf((float)(huge ? sum_of_squares * 0x1p-196 : sum_of_squares));
+    return (double)root * (double)(huge ? 0x1p98f : 1);
 }
 
 float fstep_clip_factor(double max_grad_norm, double sum_of_squares) {
@@ -48,16 +47,17 @@ float fstep_clip_factor(double max_grad_norm, double sum_of_squares) {
 
 static fstep_status check_values(fstep_optimizer *optimizer, fstep_report *report,
                                  fstep_error *error) {
-    const fstep_tally tally = optimizer->pending.tally = fstep_measure(optimizer);
+    fstep_tally *tally = &optimizer->pending.tally;
+    fstep_run_pass(optimizer, fstep_measure, tally);
     if (report) {
-        report->sum_of_squares = tally.sum_of_squares;
-        report->grad_norm = norm_of(tally.sum_of_squares);
+        report->sum_of_squares = tally->sum_of_squares;
+        report->grad_norm = norm_of(tally->sum_of_squares);
         report->clip_factor =
-            fstep_clip_factor(optimizer->config.max_grad_norm, tally.sum_of_squares);
-        report->safe_factor = tally.safe_factor;
+            fstep_clip_factor(optimizer->config.max_grad_norm, tally->sum_of_squares);
+        report->safe_factor = tally->safe_factor;
     }
-    if (tally.safe_factor < 0) {
-        return fstep_fail(error, FSTEP_NONFINITE_GRADIENT, fstep_slot_name(tally.culprit));
+    if (tally->safe_factor < 0) {
+        return fstep_fail(error, FSTEP_NONFINITE_GRADIENT, fstep_slot_name(tally->culprit));
     }
     return FSTEP_OK;
 }
@@ -155,7 +155,7 @@ fstep_status fstep_commit_part(fstep_optimizer *optimizer, float clip_factor, fs
     FSTEP_TRY(check_factor(optimizer, clip_factor, error));
     optimizer->pending.clip_factor = clip_factor;
     fstep_clear_state_since(optimizer, optimizer->pending.mark);
-    fstep_update(optimizer);
+    fstep_run_pass(optimizer, fstep_update, &optimizer->pending.tally);
     for (fstep_slot *slot = optimizer->slots; slot; slot = slot->next) {
         if (slot->gradient) {
             slot->step = fstep_next_count(slot->step);

@@ -104,6 +104,22 @@ bool fstep_is_dense(const fstep_tensor *tensor, const uint8_t *order) {
     return dense || expected == 0;
 }
 
+#if FSTEP_COMPACT
+/* Finds each element afresh, which takes half the code and a third of the stack. */
+void fstep_copy(fstep_direction direction, const fstep_tensor *tensor, const uint8_t *order,
+                size_t width, size_t begin, size_t count, void *packed) {
+    for (char *buffer = packed; count--; buffer += width) {
+        char *element = tensor->data;
+        for (size_t at = tensor->rank, rest = begin++; at--;) {
+            const size_t axis = order ? order[at] : at;
+            element += (ptrdiff_t)(rest % tensor->sizes[axis]) * stride_of(tensor, axis, width);
+            rest /= tensor->sizes[axis];
+        }
+        const bool gather = direction == FSTEP_GATHER;
+        __builtin_memcpy(gather ? buffer : element, gather ? element : buffer, width);
+    }
+}
+#else
 static void copy_row(char *to, ptrdiff_t to_stride, const char *from, ptrdiff_t from_stride,
                      size_t width, ptrdiff_t count) {
     if (width == sizeof(float)) { /* a constant width makes the copy one load and one store */
@@ -159,3 +175,4 @@ void fstep_copy(fstep_direction direction, const fstep_tensor *tensor, const uin
         }
     }
 }
+#endif

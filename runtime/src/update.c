@@ -1,6 +1,11 @@
 /* The update pass. Dense float32 data is updated in place; all else passes through stack tiles. */
 #include "pass.h"
 
+/* A tile of encoded state must hold a whole block. Weights and gradients can come in less. */
+enum {
+    STAGE = FSTEP_TILE > FSTEP_BLOCK ? FSTEP_TILE : 8
+};
+
 /* Rounding noise is index * a + step * b, modulo 2^32. Fractions of irrational numbers for a and b
  * spread it evenly, so a slowly decaying moment drops a level on time instead of by luck. */
 static fstep_dither dither_for(const fstep_slot *slot, size_t moment, size_t index) {
@@ -17,43 +22,65 @@ static void copy_weights(fstep_direction direction, const fstep_slot *slot, size
     fstep_copy(direction, &parameter, NULL, sizeof(float), begin, count, tile);
 }
 
-static void update_run(const fstep_config *config, fstep_run run, const fstep_coefficients *c) {
-    _Alignas(FSTEP_LINE) struct {
-        float weights[FSTEP_TILE], gradient[FSTEP_TILE], moments[FSTEP_MAX_MOMENTS][FSTEP_TILE];
-    } tiles;
-    const fstep_slot *slot = run.slot;
+void fstep_update_in_place(const fstep_config *config, const fstep_run *run,
+                           const fstep_coefficients *c) {
+    _Alignas(FSTEP_LINE) float tile[FSTEP_TILE];
+    const fstep_slot *slot = run->slot;
+    const size_t moments = config->algorithm->moment_count(&slot->group->hyper);
+    const size_t most = slot->gather_gradient ? FSTEP_TILE : run->end - run->begin;
+    for (size_t at = run->begin; at < run->end; at += most) {
+        const size_t count = fstep_min(most, run->end - at);
+        fstep_span span = {slot->data + at, fstep_read_gradient(slot, at, count, tile), {NULL}};
+        for (size_t m = 0; m < moments; ++m) {
+            span.moments[m] = (float *)(void *)slot->state + m * slot->count + at;
+        }
+        config->algorithm->update[config->backend](c, &span, 0, count);
+    }
+}
+
+/* Updates `count` weights from `begin` on, whose moments are decoded in `moments`. */
+static void update_tile(const fstep_config *config, const fstep_slot *slot, size_t begin,
+                        size_t count, float (*moments)[FSTEP_TILE], size_t moment_count,
+                        const fstep_coefficients *c) {
+    _Alignas(FSTEP_LINE) float weights[STAGE], gradient[STAGE];
+    for (size_t done = 0; done < count; done += STAGE) {
+        const size_t at = begin + done, staged = fstep_min(STAGE, count - done);
+        fstep_span span = {
+            .weights = slot->gather_weights ? weights : slot->data + at,
+            .gradient = fstep_read_gradient(slot, at, staged, gradient),
+        };
+        for (size_t m = 0; m < moment_count; ++m) {
+            span.moments[m] = moments[m] + done;
+        }
+        if (slot->gather_weights) {
+            copy_weights(FSTEP_GATHER, slot, at, staged, weights);
+        }
+        config->algorithm->update[config->backend](c, &span, 0, staged);
+        if (slot->gather_weights) {
+            copy_weights(FSTEP_SCATTER, slot, at, staged, weights);
+        }
+    }
+}
+
+void fstep_update_encoded(const fstep_config *config, const fstep_run *run,
+                          const fstep_coefficients *c) {
+    _Alignas(FSTEP_LINE) float tiles[FSTEP_MAX_MOMENTS][FSTEP_TILE];
+    const fstep_slot *slot = run->slot;
     const fstep_codec *codec = config->state;
     const size_t moments = config->algorithm->moment_count(&slot->group->hyper);
     const size_t moment_bytes = fstep_encoded_bytes(codec, slot->count);
-    const bool encoded = codec->dtype != FSTEP_FLOAT32;
-    const size_t most = encoded || slot->gather_gradient ? FSTEP_TILE : run.end - run.begin;
 
-    for (size_t at = run.begin; at < run.end; at += most) {
-        const size_t count = fstep_min(most, run.end - at);
+    for (size_t at = run->begin; at < run->end; at += FSTEP_TILE) {
+        const size_t count = fstep_min(FSTEP_TILE, run->end - at);
         const size_t offset = fstep_encoded_bytes(codec, at);
-        fstep_span span = {
-            .weights = slot->gather_weights ? tiles.weights : slot->data + at,
-            .gradient = fstep_read_gradient(slot, at, count, tiles.gradient),
-        };
-        if (slot->gather_weights) {
-            copy_weights(FSTEP_GATHER, slot, at, count, tiles.weights);
-        }
         for (size_t m = 0; m < moments; ++m) {
-            void *stored = slot->state + m * moment_bytes + offset;
-            span.moments[m] = encoded ? tiles.moments[m] : stored;
-            if (encoded) {
-                codec->decode[config->backend](stored, count, m == 0, tiles.moments[m]);
-            }
+            codec->decode[config->backend](slot->state + m * moment_bytes + offset, count, m == 0,
+                                           tiles[m]);
         }
-
-        config->algorithm->update[config->backend](c, &span, 0, count);
-
-        for (size_t m = 0; encoded && m < moments; ++m) {
-            codec->encode[config->backend](tiles.moments[m], count, m == 0, dither_for(slot, m, at),
+        update_tile(config, slot, at, count, tiles, moments, c);
+        for (size_t m = 0; m < moments; ++m) {
+            codec->encode[config->backend](tiles[m], count, m == 0, dither_for(slot, m, at),
                                            slot->state + m * moment_bytes + offset);
-        }
-        if (slot->gather_weights) {
-            copy_weights(FSTEP_SCATTER, slot, at, count, tiles.weights);
         }
     }
 }
@@ -62,7 +89,7 @@ static bool same_coefficients(const fstep_slot *a, const fstep_slot *b) {
     return a && a->group == b->group && a->step == b->step && a->warm == b->warm;
 }
 
-static void update_share(const fstep_optimizer *optimizer, fstep_share *share) {
+void fstep_update(const fstep_optimizer *optimizer, fstep_share *share) {
     const float clip_factor = optimizer->pending.clip_factor;
     const fstep_slot *derived_for = NULL;
     fstep_coefficients c;
@@ -73,8 +100,6 @@ static void update_share(const fstep_optimizer *optimizer, fstep_share *share) {
             optimizer->config.algorithm->derive(slot, &c);
             derived_for = slot;
         }
-        update_run(&optimizer->config, share->run, &c);
+        optimizer->config.state->update_run(&optimizer->config, &share->run, &c);
     }
 }
-
-void fstep_update(const fstep_optimizer *optimizer) { fstep_run_pass(optimizer, update_share); }

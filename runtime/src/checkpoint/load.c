@@ -33,9 +33,9 @@ static FSTEP_NOINLINE fstep_status load_settings(loader *load, fstep_group *grou
         *hyper = group->hyper;
         hyper->lr = initial_lr;
     }
-    fstep_error cause = {.subject = "lr"};
+    fstep_error cause;
     if (fstep_check_hyper(algorithm, hyper, &cause) != FSTEP_OK ||
-        !fstep_within(record->lr, 0, FSTEP_MAX_RATE)) {
+        fstep_check_range(&cause, FSTEP_BAD_RATE, "lr", record->lr) != FSTEP_OK) {
         return fstep_fail(load->error, FSTEP_BAD_SETTING, cause.subject);
     }
     if (hyper->amsgrad != group->hyper.amsgrad) {

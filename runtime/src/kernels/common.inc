@@ -1,12 +1,10 @@
 /* Operations that read the same in every backend, and then the kernels built on them. */
 
-FSTEP_INLINE floats load(const float *from) {
-    floats x;
-    __builtin_memcpy(&x, from, sizeof x);
-    return x;
-}
+typedef floats __attribute__((aligned(sizeof(float)), may_alias)) unaligned_floats;
 
-FSTEP_INLINE void store(float *to, floats x) { __builtin_memcpy(to, &x, sizeof x); }
+FSTEP_INLINE floats load(const float *from) { return *(const unaligned_floats *)from; }
+
+FSTEP_INLINE void store(float *to, floats x) { *(unaligned_floats *)to = x; }
 
 typedef union lanes {
     floats as_floats;

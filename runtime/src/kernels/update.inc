@@ -1,29 +1,39 @@
 /* The formulas: sum of squares, AdamW and SGD. */
 
 enum {
-    AHEAD = 2048
+    AHEAD = 2048,
+    HELD = FSTEP_COMPACT && LANES == 1 ? 4 : FSTEP_SUMS / LANES /* partial sums in registers */
 };
 
-/* Element i goes to sums[i % FSTEP_SUMS]. */
-TARGET void NAME(add_squares)(const float *values, size_t count, float sums[FSTEP_SUMS]) {
-    floats partial[FSTEP_SUMS / LANES];
+/* Adds to the HELD vectors of sums at `sums`, from each of `rows` rows of FSTEP_SUMS values. */
+FSTEP_INLINE void add_columns(const float *values, size_t rows, float *sums) {
+    floats partial[HELD];
 #pragma GCC unroll 16
-    for (size_t k = 0; k < FSTEP_SUMS / LANES; ++k) {
+    for (size_t k = 0; k < HELD; ++k) {
         partial[k] = load(sums + k * LANES);
     }
-    for (; count >= FSTEP_SUMS; count -= FSTEP_SUMS, values += FSTEP_SUMS) {
-        prefetch(values, 8 * AHEAD);
+    for (size_t row = 0; row < rows; ++row) {
+        prefetch(values + row * FSTEP_SUMS, 8 * AHEAD);
 #pragma GCC unroll 16
-        for (size_t k = 0; k < FSTEP_SUMS / LANES; ++k) {
-            const floats x = load(values + k * LANES);
+        for (size_t k = 0; k < HELD; ++k) {
+            const floats x = load(values + row * FSTEP_SUMS + k * LANES);
             partial[k] += x * x;
         }
     }
 #pragma GCC unroll 16
-    for (size_t k = 0; k < FSTEP_SUMS / LANES; ++k) {
+    for (size_t k = 0; k < HELD; ++k) {
         store(sums + k * LANES, partial[k]);
     }
-    for (size_t i = 0; i < count; ++i) {
+}
+
+/* Element i goes to sums[i % FSTEP_SUMS]. */
+TARGET void NAME(add_squares)(const float *values, size_t count, float sums[FSTEP_SUMS]) {
+    const size_t rows = count / FSTEP_SUMS;
+    for (size_t column = 0; rows && column < FSTEP_SUMS; column += HELD * LANES) {
+        add_columns(values + column, rows, sums + column);
+    }
+    values += rows * FSTEP_SUMS;
+    for (size_t i = 0; i < count % FSTEP_SUMS; ++i) {
         sums[i] += values[i] * values[i];
     }
 }
@@ -39,9 +49,11 @@ FSTEP_INLINE void store_moment(float *to, floats x) {
     store(to, from_bits(keep_if_any(bits_of(x), bits_of(x), exponent)));
 }
 
-FSTEP_INLINE size_t adamw_loop(float scale, fstep_adamw_coefficients c, fstep_span s, size_t i,
-                               size_t end, bool amsgrad) {
-    for (; i + LANES <= end; i += LANES) {
+/* The loops take at least one vector. They test at the bottom, which -Os would not do for them. */
+FSTEP_INLINE void adamw_loop(float scale, fstep_adamw_coefficients c, fstep_span s, size_t i,
+                             size_t end, bool amsgrad) {
+    float *largest = amsgrad ? s.moments[2] + i : NULL;
+    do {
         const floats w = fetch(s.weights + i);
         const floats g = scale * fetch(s.gradient + i);
         const floats m = c.beta1 * fetch(s.moments[0] + i) + c.gain1 * g;
@@ -49,27 +61,30 @@ FSTEP_INLINE size_t adamw_loop(float scale, fstep_adamw_coefficients c, fstep_sp
         store_moment(s.moments[0] + i, m);
         store_moment(s.moments[1] + i, v);
         if (amsgrad) { /* floats that are not negative are ordered like their bits */
-            v = from_bits(larger(bits_of(v), bits_of(fetch(s.moments[2] + i))));
-            store_moment(s.moments[2] + i, v);
+            v = from_bits(larger(bits_of(v), bits_of(fetch(largest))));
+            store_moment(largest, v);
+            largest += LANES;
         }
         store(s.weights + i, c.keep * w - c.step_size * m / (square_root(v) + c.eps));
-    }
-    return i;
+    } while ((i += LANES) != end);
 }
 
 TARGET void NAME(adamw)(const fstep_coefficients *c, const fstep_span *span, size_t begin,
                         size_t end) {
-    const size_t done = c->adamw.amsgrad
-                            ? adamw_loop(c->gradient_scale, c->adamw, *span, begin, end, true)
-                            : adamw_loop(c->gradient_scale, c->adamw, *span, begin, end, false);
+    const size_t done = end - (end - begin) % LANES;
+    if (done != begin && (FSTEP_COMPACT || c->adamw.amsgrad)) {
+        adamw_loop(c->gradient_scale, c->adamw, *span, begin, done, c->adamw.amsgrad);
+    } else if (done != begin) {
+        adamw_loop(c->gradient_scale, c->adamw, *span, begin, done, false);
+    }
     if (LANES > 1 && done < end) {
         fstep_adamw_scalar(c, span, done, end);
     }
 }
 
-FSTEP_INLINE size_t sgd_loop(float scale, fstep_sgd_coefficients c, fstep_span s, size_t i,
-                             size_t end, bool decay, bool momentum) {
-    for (; i + LANES <= end; i += LANES) {
+FSTEP_INLINE void sgd_loop(float scale, fstep_sgd_coefficients c, fstep_span s, size_t i,
+                           size_t end, bool decay, bool momentum) {
+    do {
         const floats w = fetch(s.weights + i);
         floats g = scale * fetch(s.gradient + i);
         if (decay) {
@@ -85,16 +100,18 @@ FSTEP_INLINE size_t sgd_loop(float scale, fstep_sgd_coefficients c, fstep_span s
             }
         }
         store(s.weights + i, w - c.lr * g);
-    }
-    return i;
+    } while ((i += LANES) != end);
 }
 
 TARGET void NAME(sgd)(const fstep_coefficients *c, const fstep_span *span, size_t begin,
                       size_t end) {
     const bool decay = c->sgd.weight_decay != 0, momentum = span->moments[0] != NULL;
-    const size_t done =
-        decay || momentum ? sgd_loop(c->gradient_scale, c->sgd, *span, begin, end, decay, momentum)
-                          : sgd_loop(c->gradient_scale, c->sgd, *span, begin, end, false, false);
+    const size_t done = end - (end - begin) % LANES;
+    if (done != begin && (decay || momentum)) {
+        sgd_loop(c->gradient_scale, c->sgd, *span, begin, done, decay, momentum);
+    } else if (done != begin) {
+        sgd_loop(c->gradient_scale, c->sgd, *span, begin, done, false, false);
+    }
     if (LANES > 1 && done < end) {
         fstep_sgd_scalar(c, span, done, end);
     }
