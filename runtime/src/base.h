@@ -19,6 +19,16 @@ _Static_assert(sizeof 0.1 == 8, "compile firmstep without -fsingle-precision-con
 #pragma GCC optimize("fp-contract=off")
 #endif
 
+/* Helium flushes subnormals to zero, yet both compilers would turn a loop over floats into it. */
+#if defined(__ARM_FEATURE_MVE) && defined(__clang__)
+#define FSTEP_NO_HELIUM __attribute__((target("no-mve.fp")))
+#else
+#define FSTEP_NO_HELIUM
+#endif
+#if defined(__ARM_FEATURE_MVE) && !defined(__clang__)
+#pragma GCC optimize("no-tree-loop-vectorize", "no-tree-slp-vectorize")
+#endif
+
 #include "firmstep.h"
 
 #if SIZE_MAX > UINT32_MAX

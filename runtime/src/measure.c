@@ -3,7 +3,8 @@
 
 #include <float.h>
 
-static float quick_sum_of_squares(fstep_backend backend, fstep_run chunk, float *tile) {
+FSTEP_NO_HELIUM static float quick_sum_of_squares(fstep_backend backend, fstep_run chunk,
+                                                  float *tile) {
     static fstep_squares_kernel *const add_squares[] = FSTEP_KERNEL_TABLE(add_squares);
     float sums[FSTEP_SUMS] = {0};
     const size_t most = chunk.slot->gather_gradient ? FSTEP_TILE : FSTEP_CHUNK;
@@ -39,7 +40,7 @@ static void examine(const fstep_algorithm *algorithm, fstep_run chunk, float *ti
     tally->safe_factor = limit / peak;
 }
 
-void fstep_measure(const fstep_optimizer *optimizer, fstep_share *share) {
+FSTEP_NO_HELIUM void fstep_measure(const fstep_optimizer *optimizer, fstep_share *share) {
     _Alignas(FSTEP_LINE) float tile[FSTEP_TILE];
     while (fstep_next_run(share)) {
         for (fstep_run chunk = share->run; chunk.begin < share->run.end; chunk.begin = chunk.end) {

@@ -3,7 +3,7 @@
 
 #define LANES 1
 #define NAME(kernel) fstep_##kernel##_scalar
-#define TARGET
+#define TARGET FSTEP_NO_HELIUM
 
 typedef float floats;
 typedef uint32_t words;
