@@ -123,6 +123,14 @@ def test_onnx_runtimes_files(plan, file, trainable):
     assert found == {name: ORT_SHAPES[name] for name in trainable}
 
 
+def test_our_checkpoint_plans_its_parameters_and_not_their_moments(plan, tmp_path):
+    params = {name: np.ones(shape, np.float32) for name, shape in SHAPES.items()}
+    optimizer = firmstep.AdamW(params)
+    optimizer.save(tmp_path / "run", frozen={"base": np.ones(3, np.float16)}, properties={"a": 0.5})
+    assert plan(tmp_path / "run", "--json")["nbytes"] == optimizer.memory.used
+    assert plan(tmp_path / "run", "--train", "base", "--json")["trainable"] == {"base": [3]}
+
+
 def test_a_nominal_checkpoint_has_no_shapes(plan):
     assert "give its training model" in plan(ORT_FILES / "nominal.ckpt", status=1)
 
