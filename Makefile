@@ -10,7 +10,7 @@ BENCHMARKS := numpy_step everything_else small_state
 BENCHMARKS += executorch_step session_overhead
 BENCHMARKS += checkpoint
 
-.PHONY: demo test test-all test-ort lint bench clean
+.PHONY: demo test test-all test-ort lint bench firmware clean
 
 demo: .venv/core
 	$(BIN)/python examples/digits.py
@@ -47,6 +47,10 @@ bench: .venv/core .venv/frameworks .venv-ort/ready
 	$(PIP) --editable '.[bench]'
 	for name in $(BENCHMARKS); do $(RUN) python benchmarks/$$name.py || exit; done
 	.venv-ort/bin/python benchmarks/ort_step.py
+
+firmware: .venv/core
+	$(MAKE) -C examples/firmware PYTHON="$(CURDIR)/$(BIN)/python"
+	$(BIN)/python benchmarks/firmware.py
 
 clean:
 	rm -rf .venv* build dist python/firmstep/*.so
