@@ -1,10 +1,10 @@
-# firmstep::firmstep is the freestanding core. firmstep::threads adds a thread pool on POSIX hosts.
+# firmstep::firmstep is the freestanding core. firmstep::host adds threads and files on POSIX.
 cmake_minimum_required(VERSION 3.21)
 project(firmstep LANGUAGES C)
 
 include(GNUInstallDirs)
 
-option(FIRMSTEP_THREADS "Build the POSIX thread pool" ${UNIX})
+option(FIRMSTEP_HOST "Build the parts that need POSIX" ${UNIX})
 option(FIRMSTEP_INSTALL "Add firmstep to the install target" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -24,17 +24,17 @@ target_compile_options(firmstep PRIVATE
 target_link_libraries(firmstep PUBLIC m) # sqrtf, where there is no instruction for it
 set(targets firmstep)
 
-if(FIRMSTEP_THREADS)
+if(FIRMSTEP_HOST)
     file(GLOB sources CONFIGURE_DEPENDS host/*.c)
-    add_library(firmstep_threads STATIC ${sources})
-    add_library(firmstep::threads ALIAS firmstep_threads)
-    set_target_properties(firmstep_threads PROPERTIES EXPORT_NAME threads)
-    target_include_directories(firmstep_threads PUBLIC
+    add_library(firmstep_host STATIC ${sources})
+    add_library(firmstep::host ALIAS firmstep_host)
+    set_target_properties(firmstep_host PROPERTIES EXPORT_NAME host)
+    target_include_directories(firmstep_host PUBLIC
         $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/host>)
-    target_compile_features(firmstep_threads PRIVATE c_std_11)
-    target_compile_options(firmstep_threads PRIVATE -pthread)
-    target_link_libraries(firmstep_threads PUBLIC firmstep -pthread)
-    list(APPEND targets firmstep_threads)
+    target_compile_features(firmstep_host PRIVATE c_std_11)
+    target_compile_options(firmstep_host PRIVATE -pthread)
+    target_link_libraries(firmstep_host PUBLIC firmstep -pthread)
+    list(APPEND targets firmstep_host)
 endif()
 
 if(UNIX) # so that a shared library can link them
@@ -44,7 +44,7 @@ endif()
 if(FIRMSTEP_INSTALL)
     install(TARGETS ${targets} EXPORT firmstep)
     install(DIRECTORY include/ TYPE INCLUDE)
-    if(FIRMSTEP_THREADS)
+    if(FIRMSTEP_HOST)
         install(DIRECTORY host/ TYPE INCLUDE FILES_MATCHING PATTERN *.h)
     endif()
     install(EXPORT firmstep NAMESPACE firmstep:: FILE firmstepConfig.cmake

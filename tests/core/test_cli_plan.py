@@ -142,6 +142,10 @@ def test_it_needs_no_optional_library(model):
     assert b"8 tensors" in subprocess.check_output([sys.executable, "-c", script, "plan", *files])
 
 
+def header_for(shape):
+    return safetensors_header({"w": {"dtype": "F32", "shape": shape, "data_offsets": [0, 2**30]}})
+
+
 def varint(number):
     return bytes([number & 127 | 128]) + varint(number >> 7) if number > 127 else bytes([number])
 
@@ -158,7 +162,7 @@ def onnx_start(weights):
 
 @pytest.mark.parametrize(
     "start",
-    [onnx_start(2**28), safetensors_header({"w": {"dtype": "F32", "shape": [2**28]}})],
+    [onnx_start(2**28), header_for([2**28])],
     ids=["onnx", "safetensors"],
 )
 def test_the_weights_are_not_read(plan, tmp_path, start):
@@ -182,9 +186,9 @@ def test_the_weights_are_not_read(plan, tmp_path, start):
         (b"version https://git-lfs.github.com/spec/v1\n", "is not a safetensors"),
         (safetensors_header({"w": {}})[:-1], "is truncated"),
         (safetensors_header({"w": {}})[:-1] + b"]", "is not JSON"),
-        (safetensors_header({"w": {"dtype": "F32", "shape": [-1]}}), "'w' has no valid"),
-        (safetensors_header({"w": {"dtype": "F32", "shape": [1] * 9}}), "more than 8 dimensions"),
-        (safetensors_header({"w": {"dtype": "F32", "shape": [2**40] * 2}}), "address space"),
+        (header_for([-1]), "'w' has no valid"),
+        (header_for([1] * 9), "more than 8 dimensions"),
+        (header_for([2**40] * 2), "address space"),
         (safetensors_header({}), "no floating-point tensors"),
     ],
 )

@@ -43,7 +43,7 @@ def run_application(folder, get_firmstep, *options):
         add_compile_options({" ".join(WARNINGS)} -ffast-math)
         {get_firmstep}
         add_executable(application main.cpp)
-        target_link_libraries(application firmstep::firmstep firmstep::threads)
+        target_link_libraries(application firmstep::firmstep firmstep::host)
     """)
     cmake(folder, folder / "build", *options)
     call(folder / "build/application")

@@ -24,7 +24,7 @@ _UNKNOWN = "is not a safetensors, ONNX or checkpoint file, or is damaged"
 
 class OnnxTensor(NamedTuple):
     name: str
-    data_type: int
+    dtype: int
     shape: tuple[int, ...]
 
 

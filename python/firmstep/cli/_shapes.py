@@ -1,8 +1,7 @@
 """Reads the names, dtypes and shapes in a model's files, and none of its weights."""
 
-import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._checkpoint.reading import outline_checkpoint
 from .._errors import InvalidArgument
@@ -10,10 +9,12 @@ from ..lowlevel import lib
 from ..ort import _schema as schema
 from ..ort._flatbuffer import identifier, root
 from ..ort._source import Malformed, Source, opened
+from ._formats import format_of
 from ._onnx_shapes import onnx_tensors
+from ._weights import DTYPES, is_safetensors, read_header
 
-_MANIFEST = "__firmstep__.manifest"
 _SAFETENSORS_FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+_NUMPY_FLOATS = {DTYPES[code]: name for code, name in _SAFETENSORS_FLOATS.items()}
 _ONNX_FLOATS = {10: "float16", 16: "bfloat16", 1: "float32", 11: "float64"}
 
 
@@ -42,41 +43,20 @@ def read_shapes(paths: list[str]) -> dict[str, Entry]:
 
 
 def _entries(source: Source, path: str) -> _Entries:
-    start = source.peek(0, min(source.size, 9))
-    length = int.from_bytes(start[:8], "little")
     if identifier(source) == schema.IDENTIFIER:
         return _ort_checkpoint(source)
-    if start[8:] == b"{" and length < 2**32:  # an ONNX model has text, not zeros, before that
-        return _safetensors(source, length, path)
-    return ((t.name, Entry(t.shape, _ONNX_FLOATS.get(t.data_type))) for t in onnx_tensors(source))
-
-
-def _safetensors(source: Source, length: int, path: str) -> _Entries:
-    if length > lib.FSTEP_MAX_HEADER:
-        raise Malformed(f"has a header of {length:,} bytes; the limit is {lib.FSTEP_MAX_HEADER:,}")
-    try:
-        header = json.loads(source.read(8, length))
-    except (ValueError, RecursionError):
-        raise Malformed("is damaged: its safetensors header is not JSON") from None
-    if _MANIFEST in header:
+    if not is_safetensors(source):
+        return ((t.name, Entry(t.shape, _ONNX_FLOATS.get(t.dtype))) for t in onnx_tensors(source))
+    if format_of(path) == "firmstep":
         return _our_checkpoint(path)
-    header.pop("__metadata__", None)
-    return ((name, _safetensors_entry(name, fields)) for name, fields in header.items())
-
-
-def _safetensors_entry(name: str, fields: Any) -> Entry:
-    match fields:
-        case {"dtype": str(dtype), "shape": list(shape)} if all(
-            type(size) is int and size >= 0 for size in shape
-        ):
-            return Entry(tuple(shape), _SAFETENSORS_FLOATS.get(dtype))
-    raise Malformed(f"is damaged: {name!r} has no valid dtype and shape")
+    _, tensors = read_header(source)
+    return ((t.name, Entry(t.shape, _SAFETENSORS_FLOATS.get(t.dtype))) for t in tensors)
 
 
 def _our_checkpoint(path: str) -> _Entries:
     outline = outline_checkpoint(path)
     for name, tensor in (outline.params | outline.frozen).items():
-        dtype = tensor.dtype.name if "float" in tensor.dtype.name else None
+        dtype = _NUMPY_FLOATS.get(tensor.dtype)
         yield name, Entry(tensor.shape, dtype, frozen=name in outline.frozen)
 
 
