@@ -6,6 +6,10 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import firmstep
 from firmstep.torch import SGD, AdamW, _algorithms
@@ -128,6 +132,17 @@ def test_hooks_run_in_order():
     opt.load_state_dict(opt.state_dict())
     events = ("step", "state_dict", "load_state_dict")
     assert calls == [f"{event}_{moment}" for event in events for moment in ("pre", "post")]
+
+
+def test_global_hooks_and_the_profiler_see_the_step():
+    opt, calls = AdamW(parameters()), []
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda *arguments: calls.append(arguments)):
+            opt.step()
+    assert calls == [(opt, (opt,), {})] * 2
+    with torch.autograd.profiler.profile() as profile:
+        opt.step()
+    assert "Optimizer.step#AdamW.step" in [event.name for event in profile.function_events]
 
 
 def test_autograd_sees_the_update():

@@ -8,11 +8,18 @@ import numpy as np
 from .. import _optimizer
 from .._errors import NonFiniteGradient
 from .._group import Group
+from .._handle import Handle
 from .._specs import GroupSpecs
 from .._state import Stored
 from .._tensors import Array, TensorTable, as_parameter
 from ..lowlevel import lib
 from ._threads import torch_threads, use_torch_threads
+
+
+class _ArenaView(np.ndarray[Any, Any]):
+    """While a state dict holds one, no other optimizer is let into the same `arena=`."""
+
+    handle: Handle
 
 
 class Core(_optimizer.Optimizer):
@@ -63,6 +70,9 @@ class Core(_optimizer.Optimizer):
             encoded = self.state_dtype != "float32"
             nothing = np.empty(1, np.uint8)[:0] if encoded else np.empty(stored.shape, np.float32)
             stored.moments.update(dict.fromkeys(self.moments[: self.moment_count(group)], nothing))
+        for key, memory in stored.moments.items():
+            stored.moments[key] = view = memory.view(_ArenaView)
+            view.handle = self._handle
         return stored
 
     def set_history(self, stored: Stored, step: int, warm: bool) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, overload
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from .._settings import CODECS, choose
 from ._backward import PerTensorBackward
 from ._binding import Binding
 from ._core import Core
+from ._hooks import with_hooks
 from ._ranks import Ranks, enclosing_zero
 from ._settings import ParamGroup, advance_schedules, settings_of
 from ._state_dict import StateDict, pack, seal, unseal
@@ -62,12 +63,7 @@ class Optimizer(torch.optim.Optimizer):
 
     # ---- Stepping ----
 
-    @overload
-    def step(self, closure: None = None) -> None: ...
-
-    @overload
-    def step(self, closure: Callable[[], Any]) -> Any: ...
-
+    @with_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient. Returns what `closure` does, if given."""
         loss = None

@@ -16,7 +16,7 @@ from .._sizes import format_shortfall
 from .._tensors import Array, address_of
 from ._core import Core
 from ._settings import ParamGroup, settings_of
-from ._tensors import view_of
+from ._tensors import any_trained, view_of
 
 _RECORD_BYTES = 2048  # more than the core needs to describe any tensor and its group
 _SPARE_BYTES = 64 << 20
@@ -76,6 +76,8 @@ class Roster:
         self, groups: list[ParamGroup], settings: list[ParamGroup], wanted: list[list[_Wanted]]
     ) -> str | None:
         """Changes the core in place, or else says what is in the way."""
+        if any(wanted) and not self._members:
+            return "the core is empty"
         homes = [self.homes(group) for group in groups]
         if len({home for some in homes for home in some}) < sum(map(len, homes)):
             return "a parameter has moved to another group"
@@ -94,7 +96,7 @@ class Roster:
         try:
             self._add(settings, wanted, homes)
         except (InvalidArgument, MemoryAllocationFailed):
-            if not departed:
+            if not departed:  # which still hold their memory and their addresses
                 raise
             return "a parameter was replaced"
         return None
@@ -114,7 +116,13 @@ class Roster:
         new = [list(filter(self._is_new, group)) for group in wanted]
         if specs := _specs(settings, new, set(self.core.params)):
             joins = [some[0] if some else None for some in itertools.compress(homes, new)]
-            self._enrol(specs, new, self.core.add(specs, joins))
+            try:
+                self._enrol(specs, new, self.core.add(specs, joins))
+            except MemoryAllocationFailed as failure:
+                first, *others = (one.label for one in itertools.chain(*new))
+                more = f" and {len(others)} more" if others else ""
+                message = f"to train parameter {first!r}{more} as well, {failure}"
+                raise MemoryAllocationFailed(message, failure.required, failure.available) from None
 
     def _replace(
         self, settings: list[ParamGroup], wanted: list[list[_Wanted]], why: str, has_history: bool
@@ -173,11 +181,6 @@ class Roster:
         return sum(array.nbytes * len(self.algorithm.moments) + _RECORD_BYTES for array in arrays)
 
 
-def is_trained(parameter: Tensor) -> bool:
-    """torch steps whatever has a gradient, even one that was set by hand."""
-    return parameter.requires_grad or parameter.grad is not None
-
-
 def _trained(groups: list[ParamGroup]) -> Iterator[list[_Wanted]]:
     numbers = map(str, itertools.count())
     labels: dict[int, str] = {}
@@ -187,7 +190,7 @@ def _trained(groups: list[ParamGroup]) -> Iterator[list[_Wanted]]:
             names = itertools.islice(numbers, len(group["params"]))
         found = []
         for label, parameter in zip(map(str, names), group["params"], strict=True):
-            if not is_trained(parameter):
+            if not any_trained([parameter]):
                 continue
             if id(parameter) in labels:
                 raise InvalidArgument(

@@ -5,8 +5,9 @@ delete them and edit them in place, and all of that must mean what it means in t
 """
 
 import weakref
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 from itertools import chain
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ class LiveState:
         self._views: dict[Member, dict[str, Tensor]] = {}
         self._steps = np.zeros(0, np.float32)  # each "step" tensor is a cell of this
         self._awaited: set[int] = set()
-        self._forget()
+        self.forget()
 
     @property
     def has_history(self) -> bool:
@@ -50,23 +51,25 @@ class LiveState:
     # ---- Noticing edits ----
 
     def is_untouched(self, state: State) -> bool:
-        return self._fingerprint(state) == self._seen and self._steps.tobytes() == self._seen_steps
-
-    def _fingerprint(self, state: State) -> object:
-        objects = chain(state, state.values(), *map(dict.values, self._entries))
-        return list(map(id, objects)), addresses(self._watched)
+        return (
+            state is self._state
+            and all(map(is_, chain.from_iterable(self._contents), self._seen_contents))
+            and addresses(self._watched) == self._seen_addresses
+            and self._steps.tobytes() == self._seen_steps
+        )
 
     def _remember(self, state: State) -> None:
-        self._entries = [entry for entry in state.values() if isinstance(entry, dict)]
+        entries = [entry.values() for entry in state.values() if isinstance(entry, dict)]
+        # A dict's views follow it. The marker at the end shows up any change in length.
+        self._contents: list[Iterable[Any]] = [state.keys(), state.values(), *entries, [object()]]
+        self._seen_contents = list(chain.from_iterable(self._contents))
         self._watched = [local(view) for views in self._views.values() for view in views.values()]
-        # An id is unique only while its object lives.
-        self._alive = [*state, *state.values(), *chain(*map(dict.values, self._entries))]
+        self._seen_addresses = addresses(self._watched)
         self._seen_steps = self._steps.tobytes()
-        self._seen = self._fingerprint(state)
+        self._state: State | None = state
 
-    def _forget(self) -> None:
-        self._seen = None
-        self._entries, self._watched, self._alive = [], [], []
+    def forget(self) -> None:
+        self._state, self._contents, self._seen_contents, self._watched = None, [], [], []
 
     # ---- From torch to the core ----
 
@@ -106,7 +109,7 @@ class LiveState:
         return not memory.size or local(tensor).data_ptr() == address_of(memory)
 
     def adopt(self, core: Core, arrivals: list[Arrival], state: State) -> None:
-        self._forget()
+        self.forget()
         self._members = [arrival.member for arrival in arrivals]
         stores = [core.stored(member.name, member.group) for member in self._members]
         for arrival, stored in zip(arrivals, stores, strict=True):
@@ -119,6 +122,7 @@ class LiveState:
                 self._show(core, index, state)
             elif core.moment_count(arrival.member.group):
                 self._awaited.add(index)
+            arrival.sources.clear()  # or an old core's views would count as still held
         groups = set(core.groups)
         for member in [member for member in self._views if member.group not in groups]:
             self._release(member, list(self._views[member]))
@@ -191,7 +195,7 @@ class LiveState:
             entry.moments = moments
         shown = without_moments(entry, core.moments)
         # torch's SGD counts no steps. Ours must for small state, whose rounding depends on them.
-        if core.algorithm == "adamw" or state_dtype != "float32" or "step" in shown:
+        if core.algorithm == "adamw" or state_dtype != "float32":
             self._steps[index] = stored.step
             shown["step"] = torch.from_numpy(self._steps[index, ...])
         views = self._views.setdefault(member, {})

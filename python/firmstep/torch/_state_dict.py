@@ -37,6 +37,8 @@ def _pack_entry(
             chosen = "bfloat16"
         if chosen == "int8":
             packed[moment.key] = chosen  # torch's SGD would take a missing buffer for a fresh start
+        elif chosen == "float32" != state_dtype_of(tensor) and "exp_avg" not in keys:
+            packed.pop("step", None)  # which torch's SGD would carry along without counting
         packed[moment.key_for(chosen)] = moment.convert(tensor, chosen)
     return packed
 

@@ -1,0 +1,81 @@
+"""Times firmstep.torch's step(), with every check on, against torch's fused optimizers.
+
+DeepSpeed's CPUAdam joins in if it is installed.
+"""
+
+import argparse
+import importlib.util
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from harness import UNTUNED, WORKLOADS, Shapes, duration, print_table, race, ratio
+
+from firmstep.torch import SGD, AdamW
+
+MODELS = WORKLOADS | UNTUNED
+SMALL_TARGETS = {"mlp": 2, "ds-cnn": 3, "lora": 3, "mobilenet-v2": 1.8}
+PEERS = {
+    "clipping": "fused, clipping",
+    "int8, clipping": "fused, clipping",
+    "SGD": "fused SGD",
+    "plain SGD": "fused plain SGD",
+}
+
+
+def targets(model: str, weights: int) -> dict[str, float | None]:
+    sgd = {"SGD": 1, "plain SGD": 1}
+    if weights < 10_000_000:
+        return {"AdamW": SMALL_TARGETS.get(model), **sgd}
+    return {"AdamW": 1.2, "clipping": 2, **sgd, "int8": 1.6, "int8, clipping": 2.5}
+
+
+def measure(shapes: Shapes) -> dict[str, float]:
+    torch.manual_seed(0)
+    params = [torch.nn.Parameter(torch.randn(shape)) for shape in shapes]
+    for param in params:
+        param.grad = torch.randn_like(param)
+
+    def step(kind: Any, **settings: Any) -> Callable[[], object]:
+        return kind(params, **settings).step
+
+    fused = step(torch.optim.AdamW, fused=True)
+    contenders = {
+        "fused": fused,
+        "AdamW": step(AdamW),
+        "fused, clipping": lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), fused()),
+        "clipping": step(AdamW, max_grad_norm=1.0),
+        "int8": step(AdamW, state_dtype="int8"),
+        "int8, clipping": step(AdamW, state_dtype="int8", max_grad_norm=1.0),
+        "fused SGD": step(torch.optim.SGD, momentum=0.9, fused=True),
+        "SGD": step(SGD, momentum=0.9),
+        "fused plain SGD": step(torch.optim.SGD, fused=True),
+        "plain SGD": step(SGD),
+    }
+    if importlib.util.find_spec("deepspeed"):
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        contenders["DeepSpeed"] = step(DeepSpeedCPUAdam, weight_decay=0.01)
+    return race(contenders, rounds=4, burst=0.01)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    models = parser.parse_args().models
+    torch.set_num_threads(2)
+    columns = ["AdamW", "clipping", "int8", "int8, clipping", "SGD", "plain SGD"]
+    rows = []
+    for model in models:
+        weights = sum(map(math.prod, MODELS[model]))
+        times, goal = measure(MODELS[model]), targets(model, weights)
+        cells = [ratio(times[PEERS.get(c, "fused")], times[c], goal.get(c)) for c in columns]
+        deepspeed = ratio(times["DeepSpeed"], times["AdamW"]) if "DeepSpeed" in times else "-"
+        rows.append([model, f"{weights:,}", duration(times["fused"]), *cells, deepspeed])
+    header = ["model", "weights", "fused AdamW", *columns, "AdamW against DeepSpeed"]
+    print_table("firmstep.torch: times faster than fused torch (target), two threads", header, rows)
+
+
+if __name__ == "__main__":
+    main()

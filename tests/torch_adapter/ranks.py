@@ -1,0 +1,255 @@
+"""One rank of test_distributed.py: runs every scenario, and writes down how each went."""
+
+import copy
+import datetime
+import functools
+import json
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+import firmstep
+from firmstep.torch import SGD, AdamW
+from torch_adapter.twins import TiedModel, assert_close, assert_same, tokens
+
+RANKS = 2
+
+
+def ddp(model, kind, **options):
+    opt = kind(model.named_parameters(), **options)  # before the wrapping, as Trainer may
+    return DistributedDataParallel(model), opt
+
+
+def zero(model, kind, **options):
+    wrapped = DistributedDataParallel(model)
+    return wrapped, ZeroRedundancyOptimizer(
+        model.parameters(), kind, parameters_as_bucket_view=True, **options
+    )
+
+
+def fsdp(model, kind, **options):
+    fully_shard(model.body)
+    return fully_shard(model), kind(model.named_parameters(), **options)
+
+
+def whole(model):
+    return [p.full_tensor() if isinstance(p, DTensor) else p.clone() for p in model.parameters()]
+
+
+def inner(opt):
+    return getattr(opt, "optim", opt)
+
+
+def backward(model, opt, step):
+    opt.zero_grad()
+    model(tokens(step).chunk(RANKS)[dist.get_rank()]).backward()
+
+
+def train(model, opt, steps):
+    for step in steps:
+        backward(model, opt, step)
+        opt.step()
+
+
+def alone(kind, steps, max_grad_norm=torch.inf, **settings):
+    """The weights that torch's optimizer gives in one process, and the last gradient norm."""
+    model = TiedModel()
+    opt = kind(model.parameters(), **settings)
+    for step in steps:
+        opt.zero_grad()
+        model(tokens(step)).backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), max_grad_norm)
+        opt.step()
+    return whole(model), float(norm)
+
+
+def spoil_on_rank_one(opt, value):
+    if dist.get_rank() == 1:
+        gradient = inner(opt).param_groups[0]["params"][0].grad
+        getattr(gradient, "_local_tensor", gradient).view(-1)[0] = value
+
+
+def matches_one_process(wrap):
+    model, opt = wrap(TiedModel(), AdamW, lr=0.01, eps=1e-3)
+    train(model, opt, range(5))
+    assert_close(whole(model), alone(torch.optim.AdamW, range(5), lr=0.01, eps=1e-3)[0])
+
+
+def clips_by_the_global_norm(wrap):
+    settings = {"lr": 0.5, "momentum": 0.9, "max_grad_norm": 0.1}
+    model, opt = wrap(TiedModel(), SGD, **settings)
+    train(model, opt, range(5))
+    weights, norm = alone(torch.optim.SGD, range(5), **settings)
+    assert_close(whole(model), weights)
+    assert inner(opt).last_step.grad_norm == pytest.approx(norm, rel=1e-5)
+
+
+def bad_numbers_on_one_rank(wrap):
+    for nonfinite in ("raise", "skip"):
+        model, opt = wrap(TiedModel(), AdamW, lr=0.01, eps=1e-3, nonfinite=nonfinite)
+        for step, value in enumerate([torch.nan, 1e30]):
+            backward(model, opt, step)
+            spoil_on_rank_one(opt, value)
+            if nonfinite == "raise":
+                with pytest.raises(firmstep.NonFiniteGradient, match="on rank 1: gradient"):
+                    opt.step()
+            else:
+                opt.step()
+                assert inner(opt).skipped_steps == step + 1
+            train(model, opt, [step])
+        assert_close(whole(model), alone(torch.optim.AdamW, range(2), lr=0.01, eps=1e-3)[0])
+
+
+def no_memory_on_one_rank(wrap):
+    budget = "1.7KiB" if dist.get_rank() == 1 else "1MiB"
+    model, opt = wrap(TiedModel(), AdamW, budget=budget, defer_state=True, nonfinite="skip")
+    before = whole(model), inner(opt).memory
+    for step in range(2):
+        with pytest.raises(firmstep.MemoryAllocationFailed, match="on rank 1") as refusal:
+            train(model, opt, [step])
+        assert refusal.value.required > refusal.value.available == 1740
+    assert_same((whole(model), inner(opt).memory), before)
+
+
+def bad_setting_on_one_rank(wrap):
+    model, opt = wrap(TiedModel(), AdamW)
+    before = whole(model)
+    opt.param_groups[0]["lr"] = -1.0 * dist.get_rank()
+    with pytest.raises(firmstep.InvalidArgument, match="lr"):
+        train(model, opt, [0])
+    assert_same(whole(model), before)
+
+
+def backward_stepping_is_refused(wrap):
+    model, opt = wrap(TiedModel(), AdamW)
+    with pytest.raises(firmstep.InvalidState, match="ranks"):
+        inner(opt).backward_and_step_per_tensor(model(tokens(0)))
+
+
+def construction_fails_on_every_rank():
+    for wrap in (zero, fsdp):
+        with pytest.raises(firmstep.MemoryAllocationFailed):
+            wrap(TiedModel(), AdamW, budget="2KiB" if dist.get_rank() else "1MiB")
+
+
+def the_budget_is_per_process():
+    need = firmstep.plan(TiedModel().named_parameters()).nbytes
+    for wrap in (zero, fsdp):
+        train(*wrap(TiedModel(), AdamW, budget=need * 3 // 4), [0])
+
+
+def zero_with_an_empty_rank():
+    layer = torch.nn.Linear(2, 1, bias=False).requires_grad_()
+    torch.nn.init.ones_(layer.weight)
+    opt = ZeroRedundancyOptimizer(layer.parameters(), SGD, lr=1.0, max_grad_norm=1.0)
+    layer(torch.tensor([3.0, 4.0])).backward()
+    opt.step()
+    assert_close(layer.weight, torch.tensor([[0.4, 0.2]]))
+
+
+def zero_resumes():
+    for state_dtype in ("float32", "int8"):
+        model, opt = zero(TiedModel(), AdamW, state_dtype=state_dtype)
+        train(model, opt, range(3))
+        opt.consolidate_state_dict()
+        saved = [opt.state_dict() if dist.get_rank() == 0 else None]
+        dist.broadcast_object_list(saved)
+        other, resumed = zero(TiedModel(), AdamW, state_dtype=state_dtype)
+        other.load_state_dict(model.state_dict())
+        resumed.load_state_dict(copy.deepcopy(saved[0]))
+        train(model, opt, range(3, 6))
+        train(other, resumed, range(3, 6))
+        assert_same(whole(other), whole(model))
+
+
+def fsdp_resumes():
+    for state_dtype in ("float32", "bfloat16", "int8"):
+        folder = Path(sys.argv[2], state_dtype)
+        model, opt = fsdp(TiedModel(), AdamW, state_dtype=state_dtype)
+        train(model, opt, range(3))
+        dcp.save(dict(zip("mo", get_state_dict(model, opt), strict=True)), checkpoint_id=folder)
+        other, resumed = fsdp(TiedModel(), AdamW, state_dtype=state_dtype)
+        saved = dict(zip("mo", get_state_dict(other, resumed), strict=True))
+        dcp.load(saved, checkpoint_id=folder)
+        set_state_dict(other, resumed, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+        train(model, opt, range(3, 6))
+        train(other, resumed, range(3, 6))
+        assert_same(whole(other), whole(model))
+
+
+def fsdp_counts_an_unsharded_parameter_once():
+    extra = torch.nn.Parameter(torch.zeros(2))
+    model = fully_shard(TiedModel())
+    opt = SGD([*model.parameters(), extra])
+    backward(model, opt, 0)
+    extra.grad = torch.tensor([3.0, 4.0])
+    opt.step()
+    norm = alone(torch.optim.SGD, [0])[1]
+    assert opt.last_step.grad_norm == pytest.approx((norm**2 + 25) ** 0.5, rel=1e-5)
+
+
+def uneven_inputs():
+    results = []
+    for kind in (SGD, torch.optim.SGD):
+        model, opt = ddp(TiedModel(), kind, lr=0.1, momentum=0.9)
+        with model.join():
+            train(model, opt, range(2 + 2 * dist.get_rank()))
+        results.append(whole(model))
+    assert_close(*results)
+
+
+def an_optimizer_on_one_rank_stays_alone():
+    wrapped, _ = ddp(TiedModel(), AdamW)
+    if dist.get_rank() == 0:
+        model = TiedModel()
+        opt = AdamW(model.parameters())
+        train(model, opt, [0])
+        assert opt.last_step.applied
+    assert wrapped(tokens(0)) > 0
+
+
+SCENARIOS = {
+    f"{scenario.__name__}-{wrap.__name__}": functools.partial(scenario, wrap)
+    for wrap in (ddp, zero, fsdp)
+    for scenario in (
+        *(matches_one_process, clips_by_the_global_norm, bad_numbers_on_one_rank),
+        *(no_memory_on_one_rank, bad_setting_on_one_rank, backward_stepping_is_refused),
+    )
+} | {
+    scenario.__name__: scenario
+    for scenario in (
+        *(construction_fails_on_every_rank, the_budget_is_per_process, zero_with_an_empty_rank),
+        *(zero_resumes, fsdp_resumes, fsdp_counts_an_unsharded_parameter_once, uneven_inputs),
+        an_optimizer_on_one_rank_stays_alone,
+    )
+}
+
+
+def main(rank, folder):
+    store = dist.FileStore(str(folder / "store"), RANKS)
+    patience = datetime.timedelta(seconds=60)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=patience)
+    outcomes = {}
+    for name, scenario in SCENARIOS.items():
+        try:
+            scenario()
+            outcomes[name] = "passed"
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+        dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
