@@ -74,6 +74,11 @@ static void deferred_state_is_reserved_for_all_of_a_step_or_none(void) {
     REFUSED(fstep_step(optimizer, gradients, 2, NULL, error), FSTEP_ARENA_TOO_SMALL);
     REFUSED(fstep_allocate_state(optimizer, error), FSTEP_ARENA_TOO_SMALL);
     CHECK(last_error.required == layout.total && last_error.available == layout.total - 1);
+    REFUSED(fstep_allocate_state_for(optimizer, gradients, 2, error), FSTEP_ARENA_TOO_SMALL);
+    world.da[0] = NOT_A_NUMBER;
+    OK(fstep_allocate_state_for(optimizer, gradients, 1, NULL));
+    CHECK(fstep_deferred_bytes(optimizer) == FSTEP_ROUND_UP(8 * B, FSTEP_LINE));
+    world.da[0] = 1;
     OK(fstep_step(optimizer, gradients, 1, NULL, NULL));
     CHECK(all_near(world.a, A, 0.85f) && all_near(world.b, B, 1));
     REFUSED(fstep_step(optimizer, gradients, 2, NULL, error), FSTEP_ARENA_TOO_SMALL);
@@ -81,6 +86,21 @@ static void deferred_state_is_reserved_for_all_of_a_step_or_none(void) {
     optimizer = create_sized(config, group, layout.total);
     OK(fstep_allocate_state(optimizer, NULL));
     CHECK(fstep_deferred_bytes(optimizer) == 0 && fstep_used_bytes(optimizer) == layout.total);
+}
+
+static void deferred_state_starts_at_zero_however_it_is_reserved(void) {
+    const fstep_config config = {.algorithm = fstep_adamw(), .defer_state = true};
+    const fstep_group_spec group = usual_group(config.algorithm);
+    for (int way = 0; way < 3; ++way) {
+        fstep_optimizer *optimizer;
+        reset_world();
+        memset(world.arena, 0xFF, sizeof world.arena);
+        OK(fstep_create(&config, &group, 1, world.arena, sizeof world.arena, &optimizer, NULL));
+        OK(way == 1 ? fstep_allocate_state(optimizer, NULL) : FSTEP_OK);
+        OK(way == 2 ? fstep_allocate_state_for(optimizer, gradients, 2, NULL) : FSTEP_OK);
+        OK(fstep_step(optimizer, gradients, 2, NULL, NULL));
+        CHECK(all_near(world.a, A, 0.9f) && all_near(world.b, B, 0.9f));
+    }
 }
 
 static void growth_stops_at_the_end_of_the_arena(void) {
@@ -127,6 +147,7 @@ void test_arena(void) {
         momentum);
     absurd_sizes_do_not_wrap();
     deferred_state_is_reserved_for_all_of_a_step_or_none();
+    deferred_state_starts_at_zero_however_it_is_reserved();
     growth_stops_at_the_end_of_the_arena();
     only_the_lent_part_of_the_arena_may_hold_gradients();
 }

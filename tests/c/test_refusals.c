@@ -54,6 +54,7 @@ static void refuse_gradient(fstep_tensor bad, fstep_reason reason) {
     REFUSED(fstep_step(optimizer, both, 2, NULL, error), reason);
     REFUSED(fstep_prepare(optimizer, both, 2, NULL, error), reason);
     REFUSED(fstep_check_gradients(optimizer, both, 2, error), reason);
+    REFUSED(fstep_allocate_state_for(optimizer, both, 2, error), reason);
     CHECK(has_subject(bad.name ? bad.name : "gradients"));
     if (reason != FSTEP_DUPLICATE_NAME) {
         CHECK(fstep_move_parameter(optimizer, &bad, NULL) != FSTEP_OK && world_is_unchanged());
@@ -156,6 +157,7 @@ static void refuse_every_change(fstep_optimizer *optimizer, fstep_group *group, 
     REFUSED(fstep_check_gradients(optimizer, gradients, 2, error), reason);
     REFUSED(fstep_add_groups(optimizer, NULL, 0, error), reason);
     REFUSED(fstep_allocate_state(optimizer, error), reason);
+    REFUSED(fstep_allocate_state_for(optimizer, gradients, 2, error), reason);
     REFUSED(fstep_reserve_sums(optimizer, 1, &sums, error), reason);
     REFUSED(fstep_move_parameter(optimizer, parameters, error), reason);
     REFUSED(fstep_set_max_grad_norm(optimizer, 1, error), reason);

@@ -80,6 +80,14 @@ def test_whatever_is_accepted_leaves_everything_finite(kind, lr, state_dtype):
     assert not applied[-1]
 
 
+def test_the_most_extreme_settings_take_the_same_gradients_as_adamw():
+    opt = SGD([ones(1)], lr=1e9, momentum=1 - 2**-24)
+    with refused(opt, NonFiniteGradient):
+        opt.step([f32([2**64])])
+    opt.step([f32([2**63])])
+    assert np.isfinite(opt.params["0"])
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
 def test_skipping_counts_the_step_and_changes_nothing_else(bad):
     schedule = firmstep.LinearSchedule(total_steps=4)

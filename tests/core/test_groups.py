@@ -126,6 +126,17 @@ def test_a_change_applies_from_the_next_step(kind, changes, defer_state):
         reference.assert_matches(opt)
 
 
+def test_tensors_of_equal_age_may_differ_in_whether_their_momentum_has_begun():
+    params = {"a": ones(1), "b": ones(1)}
+    reference = Reference(SGD, params, lr=0.1, dampening=0.5)
+    opt = SGD(params, lr=0.1, dampening=0.5, budget="4KiB")
+    for momentum, names in [(0, "a"), (0.9, "b"), (0.9, "ab")]:
+        opt.groups[0].momentum = reference.groups[0]["momentum"] = momentum
+        opt.step({name: ones(1) for name in names})
+        reference.step({name: ones(1) for name in names})
+    reference.assert_matches(opt)
+
+
 def test_turning_momentum_on_needs_room_at_once():
     opt = SGD([ones(100)])
     assert opt.state[0] == {"step": 0}

@@ -161,7 +161,9 @@ static fstep_status call_something(const fstep_algorithm *algorithm) {
     case 6:
         return fstep_move_parameter(optimizer, take_batch(&b)->count ? b.tensors : NULL, &error);
     case 7:
-        return fstep_check_gradients(optimizer, b.tensors, take_batch(&b)->count, &error);
+        take_batch(&b);
+        return (take() % 2 ? fstep_check_gradients : fstep_allocate_state_for)(optimizer, b.tensors,
+                                                                               b.count, &error);
     case 8:
         return take() % 2 ? fstep_allocate_state(optimizer, &error)
                           : fstep_set_max_grad_norm(optimizer, take_number(), &error);

@@ -64,7 +64,7 @@ def refused(opt, error=firmstep.InvalidArgument, match=None):
     before = snapshot(opt)
     with pytest.raises(error, match=match) as caught:
         yield caught
-    assert snapshot(opt) == before
+    assert snapshot(opt) == before, "the refused call changed the optimizer"
 
 
 def run_python(code, *arguments):

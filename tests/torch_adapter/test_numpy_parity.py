@@ -81,3 +81,15 @@ def test_other_torch_tensors_are_refused_by_name(make):
         firmstep.SGD({"w": make()})
     with pytest.raises(firmstep.InvalidArgument, match="gradient 'w'"):
         firmstep.SGD({"w": ones(3)}).step({"w": make()})
+
+
+def test_torchs_flush_to_zero_mode_is_left_alone_and_makes_no_nan():
+    w = ones(200_000)
+    opt = firmstep.AdamW([w], eps=1.2e-38, weight_decay=0, threads=2)
+    assert torch.set_flush_denormal(True)
+    try:
+        opt.step([0 * w])
+        assert np.float32(2e-38) / np.float32(4) == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert (w == 1).all()
