@@ -29,6 +29,11 @@ _Static_assert(sizeof 0.1 == 8, "compile firmstep without -fsingle-precision-con
 #pragma GCC optimize("no-tree-loop-vectorize", "no-tree-slp-vectorize")
 #endif
 
+/* For a Cortex-M0 at -Os, GCC 12 pops spare registers that it has told callers are preserved. */
+#if defined(__thumb__) && !defined(__thumb2__) && !defined(__clang__)
+#pragma GCC optimize("no-ipa-ra")
+#endif
+
 #include "firmstep.h"
 
 #if SIZE_MAX > UINT32_MAX
