@@ -16,7 +16,7 @@ import numpy as np
 import firmstep
 
 with atheris.instrument_imports(include=["firmstep.ort"]):
-    from firmstep.ort import _fit, _graph, _load, _optimizer, _save
+    from firmstep.ort import _fit, _graph, _load, _module, _optimizer, _save
     from firmstep.ort._source import Malformed, Source
 
 FILES = Path(__file__).parents[1] / "ort_adapter/files"
@@ -43,7 +43,10 @@ def as_checkpoint(data):
 
 
 def as_graph(data):
-    kind, settings = _optimizer._translate(_graph.read_graph(Source(io.BytesIO(data))).nodes)
+    graph = _graph.read_graph(Source(io.BytesIO(data)))
+    with contextlib.suppress(firmstep.Error):
+        _module._match("graph", graph, dict.fromkeys(graph.inputs, np.ones(3, np.float32)))
+    kind, settings = _optimizer._translate(graph.nodes)
     kind([np.ones(1, np.float32)], threads=1, **settings)
 
 

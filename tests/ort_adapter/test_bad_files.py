@@ -1,4 +1,4 @@
-"""Damaged and absurd checkpoints, built here with the flatbuffers library alone."""
+"""Damaged and absurd files. The checkpoints are built with the flatbuffers library alone."""
 
 import os
 import shutil
@@ -207,3 +207,17 @@ def test_both_files_may_be_links_to_one_folder(tmp_path):
     for suffix in ("", ".data"):
         (tmp_path / f"latest{suffix}").symlink_to(FILES / f"external.ckpt{suffix}")
     assert ort.load_checkpoint(tmp_path / "latest").groups[0].step_count == 5
+
+
+@pytest.mark.parametrize("name", [b"labels", b"Gemm"])
+def test_a_graph_whose_names_are_not_utf8(name, tmp_path):
+    data = (FILES / "training_model.onnx").read_bytes()
+    (tmp_path / "g.onnx").write_bytes(data.replace(name, b"\xff" * len(name)))
+    with pytest.raises(firmstep.InvalidExternalData, match="not UTF-8"):
+        ort.Module(tmp_path / "g.onnx", FILES / "initial.ckpt")
+
+
+def test_a_large_file_is_not_parsed_as_an_optimizer_graph(tmp_path):
+    (tmp_path / "g.onnx").write_bytes(bytes(2**18 + 1))
+    with pytest.raises(firmstep.InvalidExternalData, match="too many for an optimizer graph"):
+        ort.optimizer_from_graph(tmp_path / "g.onnx", [np.ones(1, np.float32)])

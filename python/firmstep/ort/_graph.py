@@ -48,7 +48,11 @@ def _read_onnx(source: Source) -> Graph:
     except DecodeError:
         raise Malformed("is not an ONNX model, or is damaged") from None
     inputs = {each.name: _onnx_input(each.type.tensor_type) for each in model.graph.input}
-    return Graph(list(map(_onnx_node, model.graph.node)), inputs, set(_data_files(model)))
+    nodes = list(map(_onnx_node, model.graph.node))
+    # Where a string is not UTF-8, protobuf gives its bytes.
+    if any(isinstance(name, bytes) for name in (*inputs, *(node.op_type for node in nodes))):
+        raise Malformed("is damaged: the name of an input or an operator is not UTF-8")
+    return Graph(nodes, inputs, set(_data_files(model)))
 
 
 def _onnx_node(node: Any) -> Node:

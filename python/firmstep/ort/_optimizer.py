@@ -59,9 +59,9 @@ def _translate(nodes: list[Node]) -> tuple[type[AdamW | SGD], dict[str, Any]]:
 
 def _pick(nodes: list[Node]) -> tuple[Node, Node | None]:
     """The optimizer node and the clip node. To ignore any other would change the training."""
-    known = [node for node in nodes if node.domain == _DOMAIN and node.op_type in _DEFAULTS]
-    clips = [node for node in known if node.op_type == _CLIP]
-    optimizers = [node for node in known if node.op_type != _CLIP]
+    contributed = [node for node in nodes if node.domain == _DOMAIN]
+    clips = [node for node in contributed if node.op_type == _CLIP]
+    optimizers = [node for node in contributed if node.op_type in (_ADAMW, _SGD)]
     if len(optimizers) > 1:
         raise Malformed(f"has {len(optimizers)} optimizer nodes, not one: {_listed(optimizers)}")
     if not optimizers:
@@ -69,7 +69,7 @@ def _pick(nodes: list[Node]) -> tuple[Node, Node | None]:
             f"has no optimizer node that firmstep knows ({_DOMAIN}'s {_ADAMW} or {_SGD}); "
             f"it has {_listed(nodes) or 'no nodes at all'}"
         )
-    if others := [node for node in nodes if node not in known] + clips[1:]:
+    if others := [node for node in nodes if node not in optimizers + clips[:1]] + clips[1:]:
         raise Malformed(f"has nodes besides the optimizer and one clip: {_listed(others)}")
     return optimizers[0], clips[0] if clips else None
 

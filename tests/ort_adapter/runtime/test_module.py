@@ -55,6 +55,21 @@ def test_accumulated_halves_equal_the_whole_batch(module):
     assert_close(module.parameters, {name: start[name] - gradients[name] for name in start})
 
 
+def test_fit_resumes_with_the_same_bits(tmp_path):
+    data = TRACE.data["x"].reshape(-1, 8), TRACE.data["y"].reshape(-1)
+
+    def fit(epochs, checkpoint=None):
+        module = ort.Module(TRAINING, INITIAL)
+        session = firmstep.Session(module, TRACE.optimizer(module.parameters))
+        session.fit(*data, epochs=epochs, batch_size=16, checkpoint=checkpoint)
+        return module.parameters
+
+    halfway = fit(1, tmp_path / "c")
+    resumed = fit(3, tmp_path / "c")
+    assert_close(resumed, fit(3), 0)
+    assert not np.array_equal(resumed["fc1.weight"], halfway["fc1.weight"])
+
+
 def test_the_views_outlive_the_module():
     module = ort.Module(TRAINING, INITIAL)
     parameters, gradients = module.parameters, module.forward_backward(X, Y)[1]
