@@ -39,13 +39,20 @@ def test_a_bad_number_is_seen_by_whichever_thread_reads_it(position):
     gradient = ones(200_000)
     gradient[position] = np.nan
     with refused(opt, NonFiniteGradient, "'b'"):
-        opt.step({"a": 1e30 * ones(100_000), "b": gradient})
+        opt.step({"a": 1e38 * ones(100_000), "b": gradient})
 
 
 def test_a_gradient_that_would_overflow_a_moment_is_refused_with_advice():
     opt = AdamW({"w": ones(1)})
     with refused(opt, NonFiniteGradient, "'w' is so large .* max_grad_norm"):
         opt.step({"w": f32([1e30])})
+
+
+@pytest.mark.parametrize(("a", "b"), [(1e20, 1e30), (1e30, 1e20)])
+def test_the_largest_gradient_decides_and_is_named(a, b):
+    opt = AdamW({"a": ones(1), "b": ones(1)}, max_grad_norm=1e25)
+    with refused(opt, NonFiniteGradient, "'a'" if a > b else "'b'"):
+        opt.step({"a": f32([a]), "b": f32([b])})
 
 
 def test_the_limit_applies_after_clipping():

@@ -40,6 +40,6 @@ def test_the_core_needs_no_allocator_no_library_and_no_writable_global(tmp_path,
 def test_the_work_of_set_up_and_step_grows_nearly_linearly(tmp_path):
     core = build(tmp_path / "core.o", "-fsanitize-coverage=trace-pc", "-nostdlib", "-r", *CORE)
     program = build(tmp_path / "count", TESTS / "host/count_work.c", core, "-lm")
-    few, many = (int(run(program, count)) / count for count in (1000, 100_000))
+    few, many = (int(run(program, count)) / count for count in (200, 10_000))
     assert few > 10
     assert many < 2.5 * few

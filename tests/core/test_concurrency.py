@@ -60,17 +60,19 @@ def test_a_forked_child_inherits_no_half_step_and_gets_workers_of_its_own():
     for _ in range(10):
         time.sleep(0.005)
         if os.fork() == 0:
-            signal.alarm(60)
+            signal.alarm(30)
             opt.step([g])
             right = (w == -opt.step_count).all() and len(os.listdir("/proc/self/task")) == 2
             del opt
             os._exit(not right)
-        print(os.wait()[1])
+        if os.wait()[1]:
+            break
+        print("child is right")
     stop.set()
     trainer.join()
     print((w == -opt.step_count).all(), (opt.state[0]["momentum_buffer"] == 1).all())
     """)
-    assert output.split() == ["0"] * 10 + ["True", "True"]
+    assert output.splitlines() == ["child is right"] * 10 + ["True True"]
 
 
 def test_a_forked_child_cannot_write_to_an_arena_that_it_shares_with_its_parent(tmp_path):

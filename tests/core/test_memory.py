@@ -169,6 +169,16 @@ def test_the_pages_of_the_plan_are_touched_at_once_and_the_rest_of_the_budget_ne
     assert stepped < 0.5
 
 
+def test_turning_momentum_on_touches_the_pages_of_its_deferred_state():
+    output = run_python(f"""{RESIDENT}
+    opt = firmstep.SGD([np.ones(4 << 20, np.float32)], budget="64MiB", defer_state=True)
+    start = resident()
+    opt.groups[0].momentum = 0.9
+    print((resident() - start) / 2**20)
+    """)
+    assert 13 < float(output) < 20
+
+
 @pytest.mark.parametrize("state_dtype", STATE_DTYPES)
 def test_a_step_allocates_nothing_that_grows_with_the_tensors(state_dtype):
     opt = AdamW([ones(500, 500).T, ones(250_000)], state_dtype=state_dtype, max_grad_norm=1)

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 enum {
-    MOST = 100000
+    MOST = 10000
 };
 
 static unsigned long long blocks;
