@@ -99,6 +99,12 @@ def test_an_sgd_buffer_that_onnx_runtime_ignores_is_left_out_with_a_warning(raw,
         assert ort.load_checkpoint(tmp_path / "c").groups[0].state == {"w": {"step": 0}}
 
 
+def test_the_group_that_onnx_runtime_reads_comes_first(tmp_path):
+    w = Writer()
+    (tmp_path / "c").write_bytes(w.file(groups=[w.group([], name="a"), w.group([])]))
+    assert [group.name for group in ort.load_checkpoint(tmp_path / "c").groups] == ["group0", "a"]
+
+
 def test_every_truncation_is_refused(tmp_path):
     data = (FILES / "step5_frozen.ckpt").read_bytes()
     for length in range(len(data.rstrip(b"\0"))):

@@ -87,6 +87,13 @@ def test_further_groups_are_carried_along(tmp_path):
     assert_same(ort.load_checkpoint(tmp_path / "c"), checkpoint)
 
 
+def test_a_lone_group_gets_the_name_that_onnx_runtime_reads(tmp_path):
+    checkpoint = ort.load_checkpoint(FILES / "step5_adamw_custom.ckpt")
+    renamed = replace(checkpoint, groups=[replace(checkpoint.groups[0], name="body")])
+    ort.save_checkpoint(renamed, tmp_path / "c")
+    assert_same(ort.load_checkpoint(tmp_path / "c"), checkpoint)
+
+
 def test_rounded_properties_are_listed(tmp_path):
     checkpoint = Checkpoint(properties={"exact": 0.5, "loss": 0.1, "done": True})
     with pytest.warns(ort.DataLossWarning, match=r"properties \['loss'\]"):
