@@ -97,6 +97,21 @@ def test_gradient_laid_out_unlike_its_parameter(layout):
         twins.compare()
 
 
+def test_weights_at_an_odd_address():
+    """As from_pretrained leaves those of distilgpt2."""
+
+    def misalign(params):
+        for p in params:
+            memory = bytearray(b"x" + p.detach().numpy().tobytes())
+            p.data = torch.frombuffer(memory, dtype=torch.float32, offset=1).view(p.shape)
+        return params
+
+    Twins(arrange=misalign).train()
+    first = misalign(parameters())[0]
+    with pytest.raises(firmstep.InvalidArgument, match="shares memory"):
+        AdamW([first, nn.Parameter(first.data)])
+
+
 def test_gradient_set_by_hand_on_a_plain_tensor():
     weights = torch.ones(3)
     opt = SGD([weights], lr=0.5)

@@ -16,7 +16,7 @@ from .._sizes import format_shortfall
 from .._tensors import Array, address_of
 from ._core import Core
 from ._settings import ParamGroup, settings_of
-from ._tensors import any_trained, view_of
+from ._tensors import align, any_trained, view_of
 
 _RECORD_BYTES = 2048  # more than the core needs to describe any tensor and its group
 _SPARE_BYTES = 64 << 20
@@ -184,6 +184,7 @@ class Roster:
 def _trained(groups: list[ParamGroup]) -> Iterator[list[_Wanted]]:
     numbers = map(str, itertools.count())
     labels: dict[int, str] = {}
+    copies: dict[object, Tensor] = {}
     for group in groups:
         names = group.get("param_names", ())
         if len(names) != len(group["params"]):  # ZeroRedundancyOptimizer shards only the tensors
@@ -198,6 +199,7 @@ def _trained(groups: list[ParamGroup]) -> Iterator[list[_Wanted]]:
                     "list a tied weight once, as model.parameters() does"
                 )
             labels[id(parameter)] = label
+            align(parameter, copies)
             found.append(_Wanted(parameter, label, view_of(parameter, "parameter", label)))
         yield found
 

@@ -79,6 +79,15 @@ def view_of(tensor: Tensor, role: str, name: str) -> Array:
     return np.from_dlpack(tensor.detach())  # numpy() would forbid resizing it for good
 
 
+def align(parameter: Tensor, copies: dict[object, Tensor]) -> None:
+    """Moves a parameter that starts at an odd address, as those do that transformers maps from an
+    older safetensors file. Two in the same place get the same copy, so as to be refused as ever."""
+    part = local(parameter)
+    if not _fault(part) and part.data_ptr() % part.element_size():
+        place = part.data_ptr(), part.shape, part.stride()
+        part.data = copies.setdefault(place, part.detach().clone())
+
+
 def _fault(tensor: Tensor) -> str | None:
     if torch.nn.parameter.is_lazy(tensor):
         return "is not initialised yet; run a forward pass before making the optimizer"
