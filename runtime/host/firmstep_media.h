@@ -10,7 +10,7 @@ extern "C" {
 
 /* cdef: begin */
 
-/* The caller adds a buffer; 256 KiB is quickest. */
+/* The caller adds a buffer; 512 KiB is quickest. */
 
 /* `size` is the file's, or for a save the most that it may reach. After a failure errno has the
  * cause. Nothing is synced: that and a rename are the caller's part. */

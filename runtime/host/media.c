@@ -49,7 +49,8 @@ fstep_medium fstep_file_medium(int descriptor, size_t size) {
     return (fstep_medium){.context = (void *)(intptr_t)descriptor,
                           .read = read_file,
                           .write = write_file,
-                          .size = size};
+                          .size = size,
+                          .concurrent_reads = true};
 }
 
 static bool read_memory(void *context, size_t offset, void *data, size_t size) {
@@ -63,6 +64,9 @@ static bool write_memory(void *context, size_t offset, const void *data, size_t 
 }
 
 fstep_medium fstep_memory_medium(void *memory, size_t size) {
-    return (fstep_medium){
-        .context = memory, .read = read_memory, .write = write_memory, .size = size};
+    return (fstep_medium){.context = memory,
+                          .read = read_memory,
+                          .write = write_memory,
+                          .size = size,
+                          .concurrent_reads = true};
 }

@@ -379,6 +379,7 @@ typedef struct fstep_medium {
     size_t write_size, erase_size;               /* 0 means 1 */
     void *buffer;
     size_t buffer_size; /* at least FSTEP_MIN_BUFFER and `write_size`, and longer than any name */
+    bool concurrent_reads; /* lets a large load call `read` on the optimizer's threads */
 } fstep_medium;
 
 typedef struct fstep_property {
@@ -473,7 +474,7 @@ typedef struct fstep_reader {
     const fstep_medium *medium;
     fstep_cursor manifest, data;
     size_t records_left, sizes[FSTEP_MAX_RANK];
-    unsigned crc_kernel;
+    unsigned kernel;
     bool unsound;
 } fstep_reader;
 

@@ -1,6 +1,8 @@
 """Gives the core a file or an array to read and write, and explains its refusals."""
 
+import contextlib
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
@@ -11,7 +13,7 @@ from .._files import FilePath, replacing
 from .._tensors import Array
 from ..lowlevel import ffi, lib
 
-_BUFFER = 256 << 10  # stays in the cache between a read and its checksum
+_BUFFER = 512 << 10  # stays in the cache between a read and its checksum
 THE_FILE = "the checkpoint"  # the core's name for it
 
 Save = Callable[[Any, Any], None]
@@ -74,16 +76,24 @@ def call(function: Callable[..., int], *arguments: Any, name: str = THE_FILE) ->
         raise refusal(error, name)
 
 
+def _measure(save: Save) -> int:
+    size = ffi.new("size_t *")
+    save(ffi.NULL, size)
+    return int(size[0])
+
+
 def save_to_file(save: Save, path: FilePath) -> None:
+    size = _measure(save)
     with replacing(path) as file:
-        medium = Medium.of_file(file, np.iinfo(np.intp).max)
+        if size > _BUFFER:
+            with contextlib.suppress(AttributeError, OSError):  # only for speed
+                os.posix_fallocate(file.fileno(), 0, size)
+        medium = Medium.of_file(file, sys.maxsize)  # another thread may add a group meanwhile
         save(medium.cdata, ffi.NULL)
 
 
 def save_to_array(save: Save) -> Array:
-    size = ffi.new("size_t *")
-    save(ffi.NULL, size)
-    memory = np.empty(size[0], np.uint8)
+    memory = np.empty(_measure(save), np.uint8)
     medium = Medium.of_array(memory)
     save(medium.cdata, ffi.NULL)
     return memory

@@ -14,6 +14,25 @@ static uint32_t by_table(uint32_t crc, const uint8_t *data, size_t size) {
     return crc;
 }
 
+/* Polynomials modulo the CRC's, with x^0 in the top bit. */
+uint32_t fstep_crc_multiply(uint32_t a, uint32_t b) {
+    uint32_t product = 0;
+    for (; a; a <<= 1, b = b >> 1 ^ (b & 1) * 0xEDB88320u) {
+        product ^= (a >> 31) * b;
+    }
+    return product;
+}
+
+/* x^(8 * size), by squaring. */
+uint32_t fstep_crc_shift(size_t size) {
+    uint32_t power = 0x80000000u;
+    for (uint32_t square = power >> 8; size;
+         size >>= 1, square = fstep_crc_multiply(square, square)) {
+        power = size & 1 ? fstep_crc_multiply(power, square) : power;
+    }
+    return power;
+}
+
 #if FSTEP_HAS_AVX
 #include "../kernels/x86.h"
 
@@ -35,23 +54,28 @@ static uint32_t by_table(uint32_t crc, const uint8_t *data, size_t size) {
 #define POWERS _mm512_broadcast_i32x4(_mm_set_epi64x(0x1322D1430, 0x11542778A))
 #include "fold.inc"
 
-unsigned fstep_fastest_crc_kernel(void) {
+unsigned fstep_fastest_kernel(void) {
     unsigned a, b, c, d;
     __cpuid(1, a, b, c, d);
     if (!(c & bit_PCLMUL)) {
-        return 0;
+        return FSTEP_PORTABLE_KERNEL;
     }
     __cpuid_count(7, 0, a, b, c, d);
-    return (c & bit_VPCLMULQDQ) && fstep_backend_usable(FSTEP_AVX512) ? 2 : 1;
+    return (c & bit_VPCLMULQDQ) && fstep_backend_usable(FSTEP_AVX512) ? FSTEP_WIDE_KERNEL
+                                                                      : FSTEP_NARROW_KERNEL;
 }
 
 uint32_t fstep_crc(unsigned kernel, uint32_t crc, const void *data, size_t size) {
-    return ~(kernel == 2 ? by_512_bits : kernel ? by_128_bits : by_table)(~crc, data, size);
+    return ~(kernel == FSTEP_WIDE_KERNEL ? by_512_bits
+             : kernel                    ? by_128_bits
+                                         : by_table)(~crc, data, size);
 }
 
 #else
 
-unsigned fstep_fastest_crc_kernel(void) { return FSTEP_HAS_NEON; }
+unsigned fstep_fastest_kernel(void) {
+    return FSTEP_HAS_NEON ? FSTEP_NARROW_KERNEL : FSTEP_PORTABLE_KERNEL;
+}
 
 uint32_t fstep_crc(unsigned kernel, uint32_t crc, const void *data, size_t size) {
     const uint8_t *bytes = data;

@@ -76,44 +76,6 @@ fstep_tensor fstep_property_tensor(const fstep_property *property) {
                           &property->size, NULL};
 }
 
-/* No code in a block can reach the level of infinity. */
-static bool are_sound_blocks(bool is_signed, const uint8_t *data, size_t size) {
-    const unsigned largest_base = 0x7F7 - (is_signed ? 0x7F : 0xFF);
-    bool sound = true;
-    for (size_t at = 0; at < size; at += FSTEP_INT8_HEADER + FSTEP_BLOCK) {
-        sound &= (data[at] | (unsigned)data[at + 1] << 8) <= largest_base;
-    }
-    return sound;
-}
-
-/* Adding one to an exponent of all ones carries into the sign bit. */
-#define FLAG_UNSOUND(bits) ((((bits) & ~signs) + (signs >> 8)) | ((bits) & forbidden))
-
-bool fstep_is_sound(fstep_dtype state, size_t moment, const uint8_t *data, size_t size) {
-    if (state == FSTEP_INT8) {
-        return are_sound_blocks(moment == 0, data, size);
-    }
-    const uint32_t signs = state == FSTEP_FLOAT32 ? 0x80000000u : 0x80008000u;
-    const uint32_t forbidden = moment ? signs : 0;
-    uint32_t flags = 0;
-#if SIZE_MAX > UINT32_MAX
-    typedef uint32_t words __attribute__((vector_size(16)));
-    words wide = {0}, pair[2];
-    for (; size >= sizeof pair; size -= sizeof pair, data += sizeof pair) {
-        __builtin_memcpy(&pair[0], data, sizeof(words));
-        __builtin_memcpy(&pair[1], data + sizeof(words), sizeof(words));
-        wide |= FLAG_UNSOUND(pair[0]) | FLAG_UNSOUND(pair[1]);
-    }
-    flags = wide[0] | wide[1] | wide[2] | wide[3];
-#endif
-    for (size_t at = 0; at < size; at += sizeof flags) {
-        uint32_t bits = 0;
-        __builtin_memcpy(&bits, data + at, fstep_min(sizeof bits, size - at));
-        flags |= FLAG_UNSOUND(bits);
-    }
-    return !(flags & signs);
-}
-
 fstep_status fstep_check_medium(const fstep_medium *medium, bool writing, fstep_error *error) {
     if (!medium || !medium->buffer || (writing ? !medium->write : !medium->read)) {
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, "medium");

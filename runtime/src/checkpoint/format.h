@@ -14,7 +14,8 @@
 #error "checkpoints are little-endian: leave this folder out on a big-endian target"
 #endif
 
-#define FSTEP_MAGIC 0x706574736D726966u /* "firmstep" */
+#define FSTEP_LARGE_CPU (SIZE_MAX > UINT32_MAX) /* where speed is worth more code */
+#define FSTEP_MAGIC 0x706574736D726966u         /* "firmstep" */
 #define FSTEP_THE_FILE "the checkpoint"
 
 typedef struct fstep_stored_preamble {
@@ -65,8 +66,6 @@ size_t fstep_part_count(const fstep_record *record);
 void fstep_get_part(const fstep_record *record, size_t index, fstep_dtype state, fstep_part *part);
 bool fstep_is_row_major(const fstep_part *part);
 fstep_tensor fstep_property_tensor(const fstep_property *property);
-/* Finite and, after the first moment, not negative. `data` starts at a value or a block. */
-bool fstep_is_sound(fstep_dtype state, size_t moment, const uint8_t *data, size_t size);
 fstep_status fstep_check_medium(const fstep_medium *medium, bool writing, fstep_error *error);
 
 /* contents.c: never NULL after a check. */
@@ -74,12 +73,20 @@ fstep_status fstep_check_contents(const fstep_optimizer *optimizer, const fstep_
                                   fstep_error *error);
 
 /* crc.c: zlib's CRC-32, which starts from 0. Every kernel up to the fastest gives the same. */
-unsigned fstep_fastest_crc_kernel(void);
+enum {
+    FSTEP_PORTABLE_KERNEL,
+    FSTEP_NARROW_KERNEL, /* PCLMULQDQ, or Arm's CRC32X */
+    FSTEP_WIDE_KERNEL    /* AVX-512 with VPCLMULQDQ */
+};
+unsigned fstep_fastest_kernel(void);
 uint32_t fstep_crc(unsigned kernel, uint32_t crc, const void *data, size_t size);
+/* The CRC of A and then B is multiply(CRC of A, shift(size of B)) ^ CRC of B. */
+uint32_t fstep_crc_multiply(uint32_t a, uint32_t b);
+uint32_t fstep_crc_shift(size_t size);
 
-/* reader.c: reads the current record's parts to where it points, or past them where it has NULL.
- * At FSTEP_END, after every record was read, it compares the checksums. */
-fstep_status fstep_read_parts(fstep_reader *reader, fstep_error *error);
+/* moments.c: finite and, after the first moment, not negative. `data` starts a value or a block. */
+bool fstep_is_sound(unsigned kernel, fstep_dtype state, size_t moment, const uint8_t *data,
+                    size_t size);
 
 static inline size_t fstep_unit(size_t size) { return size ? size : 1; }
 

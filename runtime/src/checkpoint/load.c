@@ -1,6 +1,6 @@
 /* Loading is one walk over the records, made twice: to check them, and then to apply them.
  * The second walk repeats every check that guards memory. */
-#include "format.h"
+#include "reader.h"
 
 typedef struct loader {
     fstep_reader reader;
@@ -178,7 +178,7 @@ static fstep_status load_tensor(loader *load) {
     } else if (kind == FSTEP_PARAMETER) {
         return fstep_fail(load->error, FSTEP_ONLY_IN_CHECKPOINT, name);
     }
-    FSTEP_TRY(fstep_read_parts(reader, load->error));
+    FSTEP_TRY(fstep_read_parts(reader, load->optimizer, load->error));
     if (reader->unsound && !weights_only && !load->unsound) {
         load->unsound = live.name;
     }
@@ -193,7 +193,7 @@ static fstep_status load_records(loader *load) {
         FSTEP_TRY(fstep_next_record(&load->reader, load->error));
         const fstep_record_kind kind = load->reader.record.kind;
         if (kind == FSTEP_END) {
-            return fstep_read_parts(&load->reader, load->error);
+            return fstep_read_parts(&load->reader, NULL, load->error);
         }
         if (kind != FSTEP_GROUP) {
             FSTEP_TRY(load_tensor(load));

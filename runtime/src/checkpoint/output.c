@@ -7,13 +7,27 @@ void fstep_give_up(fstep_writer *writer, fstep_reason reason, const char *subjec
     }
 }
 
+static void sum_up(fstep_writer *writer, const uint8_t *data, size_t size) {
+    writer->crc =
+        fstep_crc(writer->kernel, writer->crc, data + writer->summed, size - writer->summed);
+    writer->summed = size;
+}
+
+uint32_t fstep_end_crc(fstep_writer *writer) {
+    sum_up(writer, writer->medium->buffer, writer->buffered);
+    const uint32_t crc = writer->crc;
+    writer->crc = 0;
+    return crc;
+}
+
 /* Writes the last `size` bytes before the position. */
 static void emit(fstep_writer *writer, const void *data, size_t size) {
     const fstep_medium *medium = writer->medium;
+    sum_up(writer, data, size);
     if (!medium->write(medium->context, medium->origin + writer->position - size, data, size)) {
         fstep_give_up(writer, FSTEP_WRITE_FAILED, FSTEP_THE_FILE);
     }
-    writer->buffered = 0;
+    writer->buffered = writer->summed = 0;
 }
 
 void fstep_put(fstep_writer *writer, const void *data, size_t size) {
@@ -25,7 +39,6 @@ void fstep_put(fstep_writer *writer, const void *data, size_t size) {
     const size_t full = medium->buffer_size - medium->buffer_size % fstep_unit(medium->write_size);
     for (const uint8_t *next = data; size && writer->status == FSTEP_OK;) {
         const size_t piece = fstep_min(size, full - writer->buffered);
-        writer->crc = fstep_crc(writer->crc_kernel, writer->crc, next, piece);
         writer->position += piece;
         if (piece == full) { /* no need for a copy */
             emit(writer, next, full);

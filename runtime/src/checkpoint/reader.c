@@ -1,8 +1,5 @@
-/* Reads a checkpoint through two cursors: one in the manifest, and one in the data.
- *
- * Each cursor keeps the CRC of the very bytes that it handed out. Nothing is trusted for having
- * been verified before, since a medium may answer differently each time. */
-#include "format.h"
+/* Opens a checkpoint, and reads its manifest. */
+#include "reader.h"
 
 static fstep_status read_at(const fstep_medium *medium, size_t offset, void *to, size_t size,
                             fstep_error *error) {
@@ -21,12 +18,12 @@ static fstep_status malformed(fstep_error *error) {
 
 static void account(const fstep_reader *reader, fstep_cursor *cursor, const void *data,
                     size_t size) {
-    cursor->crc = fstep_crc(reader->crc_kernel, cursor->crc, data, size);
+    cursor->crc = fstep_crc(reader->kernel, cursor->crc, data, size);
     cursor->at += size;
 }
 
-static fstep_status take(const fstep_reader *reader, fstep_cursor *cursor, void *to, size_t size,
-                         fstep_error *error) {
+fstep_status fstep_take(const fstep_reader *reader, fstep_cursor *cursor, void *to, size_t size,
+                        fstep_error *error) {
     if (size > cursor->end - cursor->at) {
         return malformed(error);
     }
@@ -35,19 +32,19 @@ static fstep_status take(const fstep_reader *reader, fstep_cursor *cursor, void 
     return FSTEP_OK;
 }
 
-static fstep_status skip_to(const fstep_reader *reader, fstep_cursor *cursor, size_t offset,
-                            fstep_error *error) {
+fstep_status fstep_skip_to(const fstep_reader *reader, fstep_cursor *cursor, size_t offset,
+                           fstep_error *error) {
     const fstep_medium *medium = reader->medium;
     while (cursor->at < offset) {
         const size_t piece = fstep_min(offset - cursor->at, medium->buffer_size);
-        FSTEP_TRY(take(reader, cursor, medium->buffer, piece, error));
+        FSTEP_TRY(fstep_take(reader, cursor, medium->buffer, piece, error));
     }
     return FSTEP_OK;
 }
 
-static fstep_status check_to_end(const fstep_reader *reader, fstep_cursor cursor,
-                                 fstep_error *error) {
-    FSTEP_TRY(skip_to(reader, &cursor, cursor.end, error));
+fstep_status fstep_check_to_end(const fstep_reader *reader, fstep_cursor cursor,
+                                fstep_error *error) {
+    FSTEP_TRY(fstep_skip_to(reader, &cursor, cursor.end, error));
     return cursor.crc == cursor.expected ? FSTEP_OK
                                          : fstep_fail(error, FSTEP_BAD_CHECKSUM, FSTEP_THE_FILE);
 }
@@ -81,9 +78,9 @@ static fstep_status open_frame(fstep_reader *reader, fstep_stored_preamble *prea
     reader->data = (fstep_cursor){middle, end, 0, checksums.data};
 
     account(reader, &reader->manifest, &json_bytes, sizeof json_bytes);
-    FSTEP_TRY(skip_to(reader, &reader->manifest, start, error));
+    FSTEP_TRY(fstep_skip_to(reader, &reader->manifest, start, error));
     account(reader, &reader->manifest, preamble, sizeof *preamble);
-    return check_to_end(reader, reader->manifest, error);
+    return fstep_check_to_end(reader, reader->manifest, error);
 }
 
 fstep_status fstep_open_checkpoint(fstep_reader *reader, const fstep_medium *medium,
@@ -94,7 +91,7 @@ fstep_status fstep_open_checkpoint(fstep_reader *reader, const fstep_medium *med
     FSTEP_TRY(fstep_check_medium(medium, false, error));
     __builtin_memset(reader, 0, sizeof *reader);
     reader->medium = medium;
-    reader->crc_kernel = fstep_fastest_crc_kernel();
+    reader->kernel = fstep_fastest_kernel();
     fstep_stored_preamble preamble;
     FSTEP_TRY(open_frame(reader, &preamble, error));
     if (preamble.version > FSTEP_FORMAT_VERSION) {
@@ -111,7 +108,7 @@ fstep_status fstep_open_checkpoint(fstep_reader *reader, const fstep_medium *med
 
 static FSTEP_NOINLINE fstep_status take_group(fstep_reader *reader, fstep_error *error) {
     fstep_stored_group stored;
-    FSTEP_TRY(take(reader, &reader->manifest, &stored, sizeof stored, error));
+    FSTEP_TRY(fstep_take(reader, &reader->manifest, &stored, sizeof stored, error));
     fstep_record *record = &reader->record;
     fstep_hyper *hyper = &record->hyper;
     __builtin_memcpy(hyper, stored.numbers, sizeof stored.numbers);
@@ -135,7 +132,7 @@ static fstep_status take_name(fstep_reader *reader, size_t length, fstep_error *
     if (length >= reader->medium->buffer_size) {
         return fstep_fail(error, FSTEP_BAD_MEDIUM, "buffer_size");
     }
-    FSTEP_TRY(take(reader, &reader->manifest, name, length, error));
+    FSTEP_TRY(fstep_take(reader, &reader->manifest, name, length, error));
     name[length] = 0;
     reader->record.tensor.name = name;
     return fstep_name_length(name) == length ? FSTEP_OK : malformed(error);
@@ -162,7 +159,7 @@ fstep_status fstep_next_record(fstep_reader *reader, fstep_error *error) {
     }
     --reader->records_left;
     fstep_stored_record stored;
-    FSTEP_TRY(take(reader, &reader->manifest, &stored, sizeof stored, error));
+    FSTEP_TRY(fstep_take(reader, &reader->manifest, &stored, sizeof stored, error));
     if (stored.rank > FSTEP_MAX_RANK) {
         return malformed(error);
     }
@@ -178,53 +175,9 @@ fstep_status fstep_next_record(fstep_reader *reader, fstep_error *error) {
     }
     for (size_t axis = 0; axis < stored.rank; ++axis) {
         uint64_t size;
-        FSTEP_TRY(take(reader, &reader->manifest, &size, sizeof size, error));
+        FSTEP_TRY(fstep_take(reader, &reader->manifest, &size, sizeof size, error));
         reader->sizes[axis] = narrow(size);
     }
     FSTEP_TRY(take_name(reader, stored.name_length, error));
     return fstep_is_well_formed(record) ? place_parts(reader, error) : malformed(error);
-}
-
-static fstep_status read_part(fstep_reader *reader, size_t index, fstep_error *error) {
-    const fstep_dtype state = reader->summary.state_dtype;
-    fstep_part part;
-    fstep_get_part(&reader->record, index, state, &part);
-    uint8_t *const target = part.tensor.data, *const buffer = reader->medium->buffer;
-    const bool direct = target && fstep_is_row_major(&part);
-    /* Even direct reads go in pieces, so that the CRC finds them in the cache. */
-    const size_t unit = index && state == FSTEP_INT8 ? FSTEP_INT8_HEADER + FSTEP_BLOCK : 8;
-    const size_t most = reader->medium->buffer_size / unit * unit;
-    reader->data.at = reader->offsets[index];
-    for (size_t done = 0, piece; done < part.bytes; done += piece) {
-        piece = fstep_min(most, part.bytes - done);
-        FSTEP_TRY(take(reader, &reader->data, direct ? target + done : buffer, piece, error));
-        if (!target) {
-            reader->unsound |= index && !fstep_is_sound(state, index - 1, buffer, piece);
-        } else if (!direct) {
-            fstep_copy(FSTEP_SCATTER, &part.tensor, NULL, part.width, done / part.width,
-                       piece / part.width, buffer);
-        }
-    }
-    return skip_to(reader, &reader->data, reader->offsets[index] + part.stored_bytes, error);
-}
-
-fstep_status fstep_read_parts(fstep_reader *reader, fstep_error *error) {
-    for (size_t index = 0; index < fstep_part_count(&reader->record); ++index) {
-        FSTEP_TRY(read_part(reader, index, error));
-    }
-    if (reader->record.kind != FSTEP_END) {
-        return FSTEP_OK;
-    }
-    FSTEP_TRY(check_to_end(reader, reader->manifest, error));
-    return check_to_end(reader, reader->data, error);
-}
-
-fstep_status fstep_verify_checkpoint(const fstep_medium *medium, fstep_error *error) {
-    fstep_reader reader;
-    FSTEP_TRY(fstep_open_checkpoint(&reader, medium, error));
-    do {
-        FSTEP_TRY(fstep_next_record(&reader, error));
-        FSTEP_TRY(fstep_read_parts(&reader, error));
-    } while (reader.record.kind != FSTEP_END);
-    return reader.unsound ? fstep_fail(error, FSTEP_BAD_MOMENT, FSTEP_THE_FILE) : FSTEP_OK;
 }

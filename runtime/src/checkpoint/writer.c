@@ -56,7 +56,7 @@ static FSTEP_NOINLINE void put_entry(fstep_writer *writer, const fstep_record *r
 }
 
 static FSTEP_NOINLINE void put_gathered(fstep_writer *writer, const fstep_part *part) {
-    float tile[FSTEP_TILE];
+    uint8_t tile[FSTEP_TILE];
     for (size_t done = 0, piece; done < part->bytes && writer->status == FSTEP_OK; done += piece) {
         piece = fstep_min(sizeof tile, part->bytes - done);
         fstep_copy(FSTEP_GATHER, &part->tensor, NULL, part->width, done / part->width,
@@ -74,7 +74,8 @@ static void put_parts(fstep_writer *writer, const fstep_record *record) {
             fstep_give_up(writer, FSTEP_NULL_ARGUMENT, part.tensor.name);
         } else if (writer->section == FSTEP_SURVEY) {
             writer->tensors_end = fstep_add(writer->tensors_end, part.stored_bytes);
-        } else if (index && !fstep_is_sound(writer->state_dtype, index - 1, data, part.bytes)) {
+        } else if (index && !fstep_is_sound(writer->kernel, writer->state_dtype, index - 1, data,
+                                            part.bytes)) {
             /* What would not load must not take the place of what does. */
             fstep_give_up(writer, FSTEP_BAD_MOMENT, part.tensor.name);
         } else if (fstep_is_row_major(&part)) {
@@ -148,7 +149,7 @@ fstep_status fstep_write(const fstep_summary *summary, fstep_walk *walk, const v
     /* Write. */
     writer.medium = medium;
     writer.position = 0;
-    writer.crc_kernel = fstep_fastest_crc_kernel();
+    writer.kernel = fstep_fastest_kernel();
     fstep_put(&writer, &json_bytes, sizeof json_bytes);
     put_json(&writer, walk, source, manifest_bytes);
 
@@ -167,12 +168,11 @@ fstep_status fstep_write(const fstep_summary *summary, fstep_walk *walk, const v
     writer.section = FSTEP_MANIFEST;
     walk(source, &writer);
     fstep_pad(&writer, 0, 8);
-    checksums.manifest = writer.crc;
+    checksums.manifest = fstep_end_crc(&writer);
 
-    writer.crc = 0;
     writer.section = FSTEP_DATA;
     walk(source, &writer);
-    checksums.data = writer.crc;
+    checksums.data = fstep_end_crc(&writer);
 
     fstep_put(&writer, &checksums, sizeof checksums);
     fstep_finish(&writer);
