@@ -91,15 +91,21 @@ def _load(opt: Optimizer, medium: Medium, weights_only: bool) -> None:
         contents = Contents(given | adopted, properties, weights_only)
         arguments = handle.cdata, contents.cdata, medium.cdata, error
         status: list[int] = []
-        try:  # an interrupt that waited for the call cannot come between it and `extend`
-            status.extend(itertools.starmap(lib.fstep_load, [arguments]))
-        finally:
+
+        def finish() -> None:
             if status == [lib.FSTEP_OK]:
                 opt.frozen.update(adopted)
                 if not weights_only:
                     opt.properties.clear()
                     opt.properties.update({k: property_value(v) for k, v in properties.items()})
                 handle.touch_deferred_state()
+
+        try:  # an interrupt that waited for the call cannot come between it and `extend`
+            status.extend(itertools.starmap(lib.fstep_load, [arguments]))
+            finish()
+        except BaseException:
+            finish()
+            raise
         if status != [lib.FSTEP_OK]:
             raise _explain(opt, medium, error)
 

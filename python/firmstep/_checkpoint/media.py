@@ -63,10 +63,15 @@ def refusal(error: Any, name: str = THE_FILE) -> Error | OSError:
     """The exception for a filled-in fstep_error. Call it before errno can change."""
     if error.reason in (lib.FSTEP_READ_FAILED, lib.FSTEP_WRITE_FAILED):
         return OSError(ffi.errno, os.strerror(ffi.errno))
+    if error.reason == lib.FSTEP_NOT_A_CHECKPOINT:
+        return InvalidExternalData(
+            f"{name} is not a firmstep checkpoint; `firmstep convert` takes other formats"
+        )
     if text(error.subject) == THE_FILE:
         return exception_for(error, lambda *_: name)
     place = "" if name == THE_FILE else f"{name}: "
-    quote = str if error.reason == lib.FSTEP_OTHER_IN_CHECKPOINT else repr
+    about_a_setting = error.reason in (lib.FSTEP_OTHER_IN_CHECKPOINT, lib.FSTEP_BAD_SETTING)
+    quote = str if about_a_setting else repr
     return exception_for(error, lambda subject, _: place + quote(subject[:200]))
 
 

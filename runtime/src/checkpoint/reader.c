@@ -61,9 +61,15 @@ static fstep_status open_frame(fstep_reader *reader, fstep_stored_preamble *prea
         return fstep_fail(error, FSTEP_NOT_A_CHECKPOINT, FSTEP_THE_FILE);
     }
     const size_t start = sizeof json_bytes + (size_t)json_bytes;
-    FSTEP_TRY(read_at(medium, start, preamble, sizeof *preamble, error));
+    /* Plain weights may be shorter than a preamble, and are not truncated for that. */
+    const size_t room = medium->size - fstep_min(start, medium->size);
+    preamble->magic = FSTEP_MAGIC;
+    FSTEP_TRY(read_at(medium, start, preamble, fstep_min(room, sizeof *preamble), error));
     if (preamble->magic != FSTEP_MAGIC) {
         return fstep_fail(error, FSTEP_NOT_A_CHECKPOINT, FSTEP_THE_FILE);
+    }
+    if (room < sizeof *preamble) {
+        return fstep_fail(error, FSTEP_TRUNCATED, FSTEP_THE_FILE);
     }
     if (preamble->manifest_bytes > FSTEP_MAX_HEADER ||
         preamble->manifest_bytes < sizeof *preamble) {

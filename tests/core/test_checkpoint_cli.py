@@ -1,0 +1,111 @@
+"""`firmstep inspect` and `firmstep convert`."""
+
+import json
+import os
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import deserialize, safe_open
+from safetensors.numpy import load_file, save_file
+
+import firmstep
+from firmstep.cli import main
+from support.checkpoints import outcome, tensors, trained
+
+
+@pytest.fixture
+def opt(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    schedule = firmstep.LinearSchedule(total_steps=6)
+    opt = trained(lr=0.5, schedule=schedule, frozen={"ids\x1b[2J": np.arange(3)})
+    opt.save("run.fstep", properties={"epoch": 2, "best": np.inf})
+    return opt
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(command, status=0):
+        assert main([*command.split(), "--json"]) == status
+        return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
+
+    return run
+
+
+def write_safetensors(path, header, data=b""):
+    text = json.dumps(header).encode()
+    Path(path).write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def test_inspect(opt, cli, capsys):
+    found = cli("inspect run.fstep")
+    assert (found["format"], found["algorithm"]) == ("firmstep", "adamw")
+    assert found["params"]["w"] == {"dtype": "float32", "shape": [5, 7]}
+    assert found["properties"] == {"best": "inf", "epoch": 2}
+    (group,) = found["groups"]
+    assert (group["step_count"], group["lr"], group["schedule"]["total_steps"]) == (3, 0.25, 6)
+    assert main(["inspect", "run.fstep"]) == 0
+    text = capsys.readouterr().out
+    assert all(part in text for part in ("checksums correct", "step 3", "5 x 7", "epoch = 2"))
+    assert "\x1b" not in text
+
+
+def test_to_plain_weights_and_back(opt, cli):
+    assert "left out" in cli("convert run.fstep model.safetensors")["notes"][0]
+    np.testing.assert_equal(load_file("model.safetensors"), {**opt.params, **opt.frozen})
+    assert safe_open("model.safetensors", "numpy").metadata()["epoch"] == "2"
+    assert cli("inspect model.safetensors")["format"] == "safetensors"
+    save_file(tensors(7), "theirs.safetensors")
+    assert cli("convert theirs.safetensors new.fstep")["to"] == "firmstep"
+    fresh = trained(steps=0)
+    fresh.load("new.fstep", weights_only=True)
+    assert outcome(fresh) == outcome(trained(steps=0, seed=7))
+
+
+def test_bfloat16_weights_pass_through(opt, cli):
+    header = {"w": {"dtype": "BF16", "shape": [3], "data_offsets": [0, 6]}}
+    write_safetensors("in.safetensors", header, b"abcdef")
+    cli("convert in.safetensors half.fstep")
+    assert cli("inspect half.fstep")["frozen"] == {"w": {"dtype": "bfloat16", "shape": [3]}}
+    cli("convert half.fstep out --to safetensors")
+    assert deserialize(Path("out").read_bytes()) == deserialize(Path("in.safetensors").read_bytes())
+
+
+def test_only_the_state_dtype_changes_in_place(opt, cli):
+    os.symlink("run.fstep", "link")
+    good = Path("run.fstep").read_bytes()
+    for rest in ("run.fstep --to safetensors", "link", "./run.fstep --weights-only"):
+        assert "the same file" in cli(f"convert run.fstep {rest}", 1)["message"]
+    assert Path("run.fstep").read_bytes() == good
+    cli("convert run.fstep run.fstep --state-dtype int8")
+    assert cli("inspect run.fstep")["state_dtype"] == "int8"
+    cli("convert run.fstep weights.fstep --weights-only")
+    assert cli("inspect weights.fstep")["groups"] == []
+
+
+@pytest.mark.parametrize("command", ["inspect bad", "convert bad out.fstep"])
+def test_bad_files_give_clean_errors(opt, cli, command):
+    assert cli(command, 1)["error"] == "NotFound"
+    good = Path("run.fstep").read_bytes()
+    for data, message in [
+        (b"", "neither"),
+        (b"PK\3\4 and so on", "neither"),
+        (good[:-1], "truncated"),
+        (good[:-20] + b"?" + good[-19:], "checksum"),
+        (struct.pack("<Q", 2**31) + b"{}", "the limit"),
+        (struct.pack("<Q", 2) + b"{]", "not JSON"),
+    ]:
+        Path("bad").write_bytes(data)
+        assert message in cli(command, 1)["message"]
+    for dtype, shape, end, message in [
+        ("F32", [2**40], 2**42, "truncated"),
+        ("F32", [2], 4, "damaged"),
+        ("F32", [0, 2**70], 0, "absurd"),
+        ("F32", [-1], 4, "no valid"),
+        ("F4", [8], 4, "cannot read"),
+    ]:
+        fields = {"dtype": dtype, "shape": shape, "data_offsets": [0, end]}
+        write_safetensors("bad", {"w": fields}, b"1234")
+        assert message in cli(command, 1)["message"]
+    assert not os.path.exists("out.fstep")

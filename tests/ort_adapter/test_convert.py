@@ -1,0 +1,35 @@
+"""`firmstep convert` to and from ONNX Runtime's checkpoints."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import firmstep.ort
+from firmstep.cli import main
+
+FILES = Path(__file__).with_name("files")
+
+
+def contents(path):
+    found = firmstep.ort.load_checkpoint(path)
+    return [found.params, found.frozen, found.properties, [vars(group) for group in found.groups]]
+
+
+@pytest.mark.parametrize("name", ["step5_frozen", "step5_sgd_clip", "external", "initial"])
+def test_there_and_back(tmp_path, capsys, name):
+    ours, theirs = str(tmp_path / "run.fstep"), str(tmp_path / "run.ckpt")
+    assert main(["convert", str(FILES / f"{name}.ckpt"), ours]) == 0
+    assert main(["convert", ours, theirs]) == 0
+    np.testing.assert_equal(contents(theirs), contents(FILES / f"{name}.ckpt"))
+    assert main(["inspect", theirs]) == 0
+    assert "fc2.weight" in capsys.readouterr().out
+
+
+def test_what_cannot_cross_is_said(tmp_path, capsys):
+    ours = str(tmp_path / "run.fstep")
+    firmstep.AdamW([np.ones(2, np.float32)]).save(ours)
+    assert main(["convert", ours, str(tmp_path / "run.ckpt")]) == 0
+    assert "does not store the hyperparameters" in capsys.readouterr().out
+    assert main(["convert", str(FILES / "nominal.ckpt"), ours]) == 1
+    assert "nominal" in capsys.readouterr().err
