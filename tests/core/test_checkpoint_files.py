@@ -33,7 +33,7 @@ def test_the_store_survives_a_power_cut_at_every_byte_and_a_fault_in_every_call(
     output = run(build(tmp_path / "faults", *SANITIZERS, PROGRAMS / "faults.c", *CORE))
     cuts, faults = map(int, output.split())
     assert cuts > 10_000
-    assert faults > 500
+    assert faults > 1000
 
 
 def test_every_checksum_kernel_agrees_with_the_definition(tmp_path):

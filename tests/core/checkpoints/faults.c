@@ -85,6 +85,7 @@ static void cut_power_at_every_byte(int old) {
 }
 
 static void fail_every_call_of_a_save(int old) {
+    chip.calls = 0;
     const flash before = chip;
     for (int mode = 0; mode < 2; ++mode) {
         for (long call = 0;; ++call, ++faults) {

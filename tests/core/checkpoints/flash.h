@@ -67,7 +67,8 @@ static bool change(flash *chip, size_t offset, const uint8_t *data, size_t size)
             chip->faults++;
             return false;
         }
-        CHECK(!data || !chip->needs_erase || chip->cells[offset + i] == 0xFF);
+        const bool erased = (chip->cells[offset + i] & chip->synced[offset + i]) == 0xFF;
+        CHECK(!data || !chip->needs_erase || erased);
         chip->cells[offset + i] = data ? data[i] ^ (failed && i == 0) : 0xFF;
         chip->power -= chip->power > 0;
     }
