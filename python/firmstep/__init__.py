@@ -22,7 +22,8 @@ from ._optimizer import Memory, Optimizer, StepInfo
 from ._plan import Plan, plan
 from ._runtime import runtime_path
 from ._schedules import ConstantSchedule, CosineSchedule, LinearSchedule, Schedule
-from ._session import Footprint, Session
+from ._session.footprint import Footprint
+from ._session.session import Session
 from ._settings import backends
 
 __version__ = "0.1.0"

@@ -81,6 +81,20 @@ def as_array(tensor: Any, role: str, name: str) -> Array:
         ) from None
 
 
+def as_numbers(value: Any, what: str) -> Array:
+    """Training data, which unlike a parameter may be copied, and of any numeric type."""
+    try:
+        # torch converts no tensor that requires a gradient.
+        array = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError, RuntimeError) as cause:
+        raise InvalidArgument(f"{what} must be an array of numbers: {cause}") from None
+    if array.dtype.kind not in "biuf":
+        raise InvalidArgument(
+            f"{what} must be an array of numbers, not {type(value).__name__} of {array.dtype}"
+        )
+    return array
+
+
 def as_parameter(tensor: Any, name: str) -> Array:
     array = as_array(tensor, "parameter", name)
     if not array.flags.writeable or isinstance(tensor, np.generic):  # of which `array` is a copy

@@ -149,22 +149,3 @@ def test_a_module_of_fixed_batch_size_gets_whole_batches():
     session = session_for(FixedBuffers())
     session.fit(X, Y)
     assert [len(batch) for batch in session.module.seen] == [8] * 6
-
-
-@pytest.mark.parametrize(
-    ("arrays", "options", "message"),
-    [
-        ((X, Y[1:]), {}, r"one length, not of \[50, 49\]"),
-        ((), {}, "one length"),
-        (((X, Y),), {}, "data 0 must be an array"),
-        ((iter(X), Y), {}, "data 0 must be an array"),
-        ((X[:7], Y[:7]), {}, "7 rows .* too few"),
-        ((X, Y), {"batch_size": 4}, "batches of 8"),
-        ((X, Y), {"batch_size": 0}, "batch_size"),
-        ((X, Y), {"epochs": 1.5}, "epochs"),
-        ((X, Y), {"seed": -1}, "seed"),
-    ],
-)
-def test_fit_names_bad_input(arrays, options, message):
-    with pytest.raises(InvalidArgument, match=message):
-        session_for(FixedBuffers()).fit(*arrays, **options)

@@ -2,9 +2,11 @@
 
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +14,8 @@ import pytest
 
 import firmstep
 from core.session_model import Regression, data, weights
-from firmstep import AdamW, InvalidExternalData, Session, _resume
+from firmstep import AdamW, InvalidExternalData, Session
+from firmstep._session import resume
 
 X, Y = data()
 SCHEDULE = firmstep.CosineSchedule(warmup_steps=2, total_steps=30)
@@ -82,7 +85,7 @@ def test_killed_twice(tmp_path):
 
 
 def test_saves_by_the_clock_by_default(tmp_path, monkeypatch):
-    monkeypatch.setattr(_resume.time, "monotonic", itertools.count(step=10).__next__)
+    monkeypatch.setattr(resume.time, "monotonic", itertools.count(step=10).__next__)
     with pytest.raises(KeyboardInterrupt):
         outcome(session_for(Drifting(8, interrupt)), tmp_path / "run")
     assert firmstep.load_checkpoint(tmp_path / "run").groups[0].step_count == 6
@@ -115,11 +118,13 @@ def test_a_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
     saved, session = path.read_bytes(), session_for()
     for message, attempt in {
         "data": lambda: session.fit(X, changed, batch_size=8, checkpoint=path),
-        "batch size": lambda: outcome(session, path, batch_size=4),
-        "shuffle": lambda: outcome(session, path, seed=1),
-        "accumulate": lambda: outcome(session_for(accumulate=2), path),
+        "batch size (8, not 4)": lambda: outcome(session, path, batch_size=4),
+        "seed (0, not 1)": lambda: outcome(session, path, seed=1),
+        "accumulate (1, not 2)": lambda: outcome(session_for(accumulate=2), path),
+        "model": lambda: outcome(session, path, model_id="v2"),
+        "state dtype (float32, not int8)": lambda: outcome(session_for(state_dtype="int8"), path),
     }.items():
-        with pytest.raises(InvalidExternalData, match=f"differs in its {message};"):
+        with pytest.raises(InvalidExternalData, match=re.escape(f"differs in its {message};")):
             attempt()
     assert path.read_bytes() == saved and weights(session.module) == weights(Drifting())
 
@@ -140,3 +145,51 @@ def test_a_bad_path_shows_before_any_training(tmp_path):
     with pytest.raises(firmstep.InvalidArgument, match="needs a checkpoint"):
         outcome(session, checkpoint_every=5)
     assert not session.module.seen
+
+
+def test_a_run_that_failed_at_once_does_not_block_the_mended_one(tmp_path):
+    with pytest.raises(firmstep.NonFiniteGradient):
+        session_for().fit(X * np.nan, Y, checkpoint=tmp_path / "run")
+    assert outcome(session_for(), tmp_path / "run") == outcome(session_for())
+
+
+def test_skipped_steps_are_counted_across_runs(tmp_path):
+    y = Y.copy()
+    y[0] = np.inf
+    for epochs in (1, 3):
+        session = session_for(nonfinite="skip")
+        with np.errstate(invalid="ignore"):
+            session.fit(X, y, epochs=epochs, checkpoint=tmp_path / "run")
+    assert session.optimizer.skipped_steps == 3
+
+
+def shuffled(epoch):
+    order = np.random.default_rng(epoch).permutation(len(X))
+    return ((X[rows], Y[rows]) for rows in np.array_split(order, 7))
+
+
+def stream(source, path=None, lifetime=None):
+    session = session_for(Drifting(lifetime, interrupt), accumulate=3)
+    losses = session.fit(source, epochs=3, checkpoint=path, checkpoint_every=path and 1)
+    return losses, weights(session.module)
+
+
+@pytest.mark.parametrize("source", [shuffled, list(shuffled(0))])
+def test_a_source_of_batches_stopped_at_every_batch(tmp_path, source):
+    for lifetime in range(21):
+        with pytest.raises(KeyboardInterrupt):
+            stream(source, tmp_path / str(lifetime), lifetime)
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            assert stream(source, tmp_path / str(lifetime)) == stream(source)
+
+
+def test_other_batches_on_resuming_are_noticed(tmp_path):
+    for name, source in {"function": shuffled, "list": list(shuffled(0))}.items():
+        with pytest.raises(KeyboardInterrupt):
+            stream(source, tmp_path / name, lifetime=11)
+    with pytest.warns(UserWarning, match="repeats some examples") as caught:
+        stream(lambda epoch: shuffled(epoch + 1), tmp_path / "function")
+    assert [warning.filename for warning in caught] == [__file__]
+    with pytest.raises(InvalidExternalData, match="differs in its data"):
+        stream(list(shuffled(1)), tmp_path / "list")

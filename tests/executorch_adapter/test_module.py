@@ -13,6 +13,7 @@ from executorch.extension.pybindings.portable_lib import _load_for_executorch
 from executorch.extension.training import TrainingModule
 from torch import nn
 from torch.export.experimental import _export_forward_backward
+from torch.utils.data import DataLoader, TensorDataset
 
 import firmstep
 from executorch_adapter.models import LABELS, Classifier, assert_matches_eager
@@ -152,6 +153,22 @@ def test_batches_as_people_hold_them(model):
     locked.flags.writeable = False
     for x in (X.double(), np.asfortranarray(X), X.tolist(), locked, X.clone().requires_grad_()):
         assert module.forward_backward(x, LABELS.numpy().astype(np.uint8))[0] == expected
+    for labels in (LABELS.int(), LABELS.double(), LABELS.numpy().astype(">i8"), LABELS.tolist()):
+        assert module.forward_backward(X, labels)[0] == expected
+
+
+def test_fit_takes_a_data_loader_with_a_short_last_batch(model):
+    def trained(*data, **options):
+        module = Module("whole.pte")
+        session = firmstep.Session(module, firmstep.AdamW(module.parameters))
+        return session.fit(*data, epochs=2, **options), module.evaluate(X, LABELS)
+
+    rows = TensorDataset(torch.randn(11, 4).double(), torch.arange(11).int() % 3)
+    assert trained(DataLoader(rows, 3)) == trained(*rows.tensors, shuffle=False)
+    with pytest.raises(firmstep.InvalidArgument, match="DataLoader, not this TensorDataset"):
+        trained(rows)
+    with pytest.raises(firmstep.InvalidArgument, match="batches of 3, not of 1"):
+        trained(DataLoader(rows))
 
 
 @pytest.mark.parametrize("method", ["forward_backward", "evaluate"])
@@ -162,7 +179,10 @@ def test_batches_as_people_hold_them(model):
         ((X[:2], LABELS[:2]), r"input 0 .* \(3, 4\), not \(2, 4\)"),
         ((X.T, LABELS), r"input 0 .* \(3, 4\), not \(4, 3\)"),
         ((X, LABELS[:, None]), r"input 1 .* \(3,\), not \(3, 1\)"),
-        ((X, LABELS.float()), "input 1 .* int64, not float32"),
+        ((X, LABELS + 0.5), "input 1 .* int64, which cannot hold 0.5"),
+        ((X, LABELS * np.nan), "input 1 .* int64, which cannot hold nan"),
+        ((X, LABELS.numpy().astype(np.uint64) - 1), "cannot hold 18446744073709551615"),
+        ((X.bfloat16(), LABELS), "input 0 .* array of numbers.*BFloat16"),
         ((X, LABELS + 3), "label .* out of range"),
     ],
 )

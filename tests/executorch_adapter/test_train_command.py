@@ -34,6 +34,9 @@ def files(tmp_path_factory):
     np.savez_compressed(folder / "more.npz", y=Y, x_test=X[:3], x=X)
     np.savez(folder / "objects.npz", x=np.array([None]), y=Y)
     np.savez(folder / "narrow.npz", x=X[:, :5], y=Y)
+    np.savez_compressed(folder / "my data.npz", labels=Y.astype(float), features=X)
+    np.savez(folder / "holes.npz", x=np.where(np.arange(205)[:, None] == 17, np.nan, X), y=Y)
+    np.savez(folder / "void.npz", x=X * np.nan, y=Y)
     np.save(folder / "x.npy", X)
     return folder
 
@@ -70,6 +73,34 @@ def test_options_reach_the_optimizer(capsys):
     assert Path("weights.trained.ptd").read_bytes() == Path("expected.ptd").read_bytes()
 
 
+def test_arrays_in_another_order_and_paths_as_typed(capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    expected = train("m.pte data.npz --output expected.pte", capsys)
+    assert main(["train", "~/m.pte", "~/my data.npz", "--checkpoint=~/my run"]) == 0
+    assert "inputs: features, labels" in capsys.readouterr().err
+    assert Path("m.trained.pte").read_bytes() == Path("expected.pte").read_bytes()
+    assert firmstep.load_checkpoint("my run").groups[0].step_count == expected["steps"]
+
+
+def test_a_second_run_says_what_it_did_and_refuses_another_model(capsys):
+    def output_of(line):
+        status = main(["train", *line.split(), "--checkpoint", "run"])
+        return status, "".join(capsys.readouterr())
+
+    line = "m.pte holes.npz --nonfinite skip --seed 1"
+    assert "skipped 1 steps" in output_of(line)[1]
+    assert "trained nothing" in output_of(f"{line} --lr 0.1")[1]
+    assert "resumed from run at step 19" in output_of(f"{line} --epochs 2")[1]
+    saved = Path("run").read_bytes()
+    for changed, what in {
+        line.replace("m.pte", "m.trained.pte"): "model",
+        f"{line} --optimizer sgd": "optimizer (adamw, not sgd)",
+    }.items():
+        status, text = output_of(changed)
+        assert status == 1 and f"differs in its {what};" in text
+    assert Path("run").read_bytes() == saved
+
+
 def test_killed_and_run_again_it_writes_the_same_model(capsys):
     line = "m.pte data.npz --epochs 200 --schedule cosine --accumulate 2"
     command = [sys.executable, "-m", "firmstep", "train", *line.split()]
@@ -92,10 +123,14 @@ def test_killed_and_run_again_it_writes_the_same_model(capsys):
         ("data.npz data.npz", "data.npz is not an ExecuTorch .pte"),
         ("split.pte data.npz", "weights are in a .ptd"),
         ("m.pte x.npy", "x.npy is not a .npz"),
-        ("m.pte objects.npz", "objects.npz is not a .npz of numeric arrays"),
+        ("m.pte objects.npz", "'x' in objects.npz is not an array of numbers"),
         ("m.pte more.npz", "gives y, x_test, x; choose with --inputs"),
         ("m.pte more.npz --inputs x z", "has no 'z'"),
-        ("m.pte narrow.npz", "has shape (10, 6), not (10, 5)"),
+        ("m.pte narrow.npz", "shape (205, 5), but the model's input 0 needs (rows, 6)"),
+        ("m.pte data.npz --inputs y x", "'y' in data.npz has shape (205,)"),
+        ("m.pte holes.npz", "data 0 holds nan in row 17"),
+        ("m.pte void.npz --nonfinite skip", "every step was skipped"),
+        ("m.pte data.npz --output m.pte --checkpoint run", "cannot replace m.pte"),
         ("m.pte data.npz --output data.npz", "must be a .pte file"),
         ("m.pte data.npz --output absent/m.pte", "folder is missing"),
         ("m.pte data.npz --checkpoint m.trained.pte", "different files"),

@@ -4,21 +4,19 @@ import argparse
 import math
 import os
 import sys
-import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from .._algorithms import SGD, AdamW
-from .._errors import AccessFailed, InvalidArgument, InvalidExternalData
+from .._checkpoint.reading import outline_checkpoint
+from .._errors import AccessFailed, InvalidArgument, NonFiniteGradient
 from .._files import expand, reading
 from .._optimizer import Optimizer
 from .._schedules import ConstantSchedule, CosineSchedule, LinearSchedule
-from .._session import Session
+from .._session.session import Session
 from .._settings import CODECS, at_least
-from .._tensors import Array
+from ._npz import read_inputs
 
 _SCHEDULES = {"constant": ConstantSchedule, "linear": LinearSchedule, "cosine": CosineSchedule}
 
@@ -27,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL.pte", help="from firmstep.executorch.export")
     add("data", metavar="DATA.npz", help="an array for each input, with a row for each example")
-    add("--inputs", nargs="+", metavar="NAME", help="the arrays to use (default: all, in order)")
+    add("--inputs", nargs="+", metavar="NAME", help="the arrays to use (default: all)")
     add("--weights", metavar="FILE.ptd", help="the model's weights, if they are kept apart")
     add("--output", metavar="FILE", help="default: NAME.trained.pte or .ptd, beside the weights")
     add("--checkpoint", metavar="FILE", help="saved as training goes, and resumed if it exists")
@@ -42,41 +40,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--schedule", choices=_SCHEDULES, default="constant")
     add("--warmup-steps", type=int, default=0, metavar="STEPS")
     add("--max-grad-norm", type=float, metavar="NORM")
+    add("--nonfinite", choices=["raise", "skip"], default="raise", help="at a NaN or infinity")
     add("--accumulate", type=int, default=1, metavar="BATCHES", help="batches to a step")
     add("--seed", type=int, default=0, help="of the shuffle")
 
 
-def _read_arrays(path: str, names: list[str] | None) -> dict[str, Array]:
-    with reading(path) as file:
-        try:
-            archive = np.lib.npyio.NpzFile(file)
-            names = names or archive.files
-            missing = [name for name in names if name not in archive.files]
-            arrays = {name: archive[name] for name in names if name not in missing}
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as cause:
-            raise InvalidExternalData(f"{path} is not a .npz of numeric arrays: {cause}") from None
-    if missing:
-        raise InvalidArgument(f"{path} has no {missing[0]!r}, only {', '.join(archive.files)}")
-    return arrays
-
-
-def _output_path(args: argparse.Namespace) -> Path:
+def _output_path(args: argparse.Namespace, suffix: str) -> Path:
     """Checked before training, so that no run is wasted and no other file is lost."""
-    source, suffix = (args.weights, ".ptd") if args.weights else (args.model, ".pte")
-    output = Path(expand(args.output or Path(source).with_suffix(f".trained{suffix}")))
+    source = Path(expand(args.weights if suffix == ".ptd" else args.model))
+    output = Path(expand(args.output or source.with_suffix(f".trained{suffix}")))
     if output.suffix != suffix or output.is_dir():
         raise InvalidArgument(f"--output must be a {suffix} file, not {output}")
     if args.checkpoint and output.resolve() == Path(expand(args.checkpoint)).resolve():
         raise InvalidArgument("--output and --checkpoint must be different files")
+    if args.checkpoint and output.resolve() == source.resolve():
+        raise InvalidArgument(f"--output cannot replace {source}, which --checkpoint resumes with")
     if not os.access(output.parent, os.W_OK):
         raise AccessFailed(f"cannot write {output}: its folder is missing or read-only")
+    if output.exists() and not os.access(output, os.W_OK):
+        raise AccessFailed(f"cannot write {output}: it is read-only")
     return output
+
+
+def _model_id(args: argparse.Namespace) -> str:
+    """Another export with the same shapes must not take over this one's checkpoint."""
+    checksum = 0
+    for path in filter(None, (args.model, args.weights)):
+        with reading(path) as file:
+            while block := file.read(1 << 20):
+                checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
+
+
+def _saved_steps(checkpoint: str | None) -> int:
+    if checkpoint is None or not os.path.exists(expand(checkpoint)):
+        return 0
+    return max((group.step_count for group in outline_checkpoint(checkpoint).groups), default=0)
 
 
 def _optimizer(args: argparse.Namespace, parameters: Any, batches: int) -> Optimizer:
     if args.momentum is not None and args.optimizer != "sgd":
         raise InvalidArgument("--momentum needs --optimizer sgd")
-    names = "lr", "weight_decay", "momentum", "budget", "state_dtype", "max_grad_norm"
+    names = "lr", "weight_decay", "momentum", "budget", "state_dtype", "max_grad_norm", "nonfinite"
     settings = {name: value for name in names if (value := getattr(args, name)) is not None}
     steps_an_epoch = math.ceil(batches / at_least(1, "--accumulate", args.accumulate))
     total = at_least(1, "--epochs", args.epochs) * max(steps_an_epoch, 1)
@@ -87,38 +92,46 @@ def _optimizer(args: argparse.Namespace, parameters: Any, batches: int) -> Optim
 
 
 def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
-    arrays = _read_arrays(args.data, args.inputs)
-    data = [arrays[name] for name in args.inputs or arrays]  # one may serve twice
-
     from ..executorch import Module  # takes a second, and is an optional extra
 
     module = Module(args.model, args.weights)
-    output = _output_path(args)
-    if len(data) != len(module.input_shapes):
-        raise InvalidArgument(
-            f"{args.model} takes {len(module.input_shapes)} inputs, but {args.data} gives "
-            f"{', '.join(arrays) or 'none'}; choose with --inputs"
-        )
+    output = _output_path(args, module.weights_suffix)
     if not module.batch_size:
         raise InvalidArgument(f"the inputs of {args.model} do not start with one batch size")
-    batches = len(np.atleast_1d(data[0])) // module.batch_size
-    optimizer = _optimizer(args, module.parameters, batches)
+    names, data = read_inputs(args.data, args.inputs, module.input_shapes)
+    optimizer = _optimizer(args, module.parameters, len(data[0]) // module.batch_size)
     session = Session(module, optimizer, accumulate=args.accumulate)
-    print(session.footprint, file=sys.stderr)
+    print(f"inputs: {', '.join(names)}\n{session.footprint}", file=sys.stderr)
+    resumed = _saved_steps(args.checkpoint)
     losses = session.fit(
         *data,
         epochs=args.epochs,
         seed=args.seed,
         checkpoint=args.checkpoint,
         checkpoint_every=args.checkpoint_every,
+        model_id=_model_id(args),
         progress=not args.json,
     )
+    steps, skipped = optimizer.step_count, optimizer.skipped_steps
+    if not steps:
+        raise NonFiniteGradient(f"every step was skipped, so {output} is not written")
     module.save(output)
     result = {
         "output": str(output),
-        "steps": optimizer.step_count,
+        "steps": steps,
+        "resumed_at": resumed,
+        "skipped_steps": skipped,
         "losses": [loss if math.isfinite(loss) else None for loss in losses],
         "bytes": {**session.footprint._asdict(), "total": session.footprint.total},
     }
     lines = [f"epoch {number}: loss {loss:.4g}" for number, loss in enumerate(losses, 1)]
-    return result, "\n".join([*lines, f"wrote {output} after {optimizer.step_count:,} steps"])
+    if resumed == steps:
+        lines.append(
+            f"trained nothing: {args.checkpoint} is already that far; "
+            "raise --epochs, or give another --checkpoint to start afresh"
+        )
+    elif resumed:
+        lines.append(f"resumed from {args.checkpoint} at step {resumed:,}")
+    if skipped:
+        lines.append(f"skipped {skipped:,} steps whose gradients were not finite")
+    return result, "\n".join([*lines, f"wrote {output} after {steps:,} steps"])

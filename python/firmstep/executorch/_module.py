@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._errors import InvalidArgument, InvalidExternalData
 from .._files import FilePath, expand, reading, replacing
+from .._tensors import as_numbers
 from ._facts import read_facts
 from ._names import BUFFER_NAMES, EVALUATE, FIRST_GRADIENT, PARAMETER_NAMES, TRAIN
 from ._random import COUNTER
@@ -29,6 +30,18 @@ def _map(path: FilePath, magic: bytes, kind: str) -> mmap.mmap:
         if file.read(8)[4:6] != magic:
             raise InvalidExternalData(f"{path} is not an ExecuTorch {kind} file")
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _as_input(value: ArrayLike, dtype: np.dtype[Any], what: str) -> torch.Tensor:
+    """A float may be rounded, but a label or an index must keep its value."""
+    given = as_numbers(value, what)
+    if given.dtype == dtype and given.flags.carray:
+        return torch.from_numpy(given)
+    with np.errstate(invalid="ignore"):
+        array = np.array(given, dtype, order="C")
+    if dtype.kind != "f" and (lost := given[array != given]).size:
+        raise InvalidArgument(f"{what} is {dtype}, which cannot hold {lost[0]}")
+    return torch.from_numpy(array)
 
 
 class Module:
@@ -107,22 +120,20 @@ class Module:
         sizes = {shape[0] if shape else None for shape in self.input_shapes}
         return sizes.pop() if len(sizes) == 1 else None
 
+    @property
+    def weights_suffix(self) -> str:
+        """The kind of file that holds the trainable weights, and that `save` writes."""
+        return ".ptd" if self._external else ".pte"
+
     def _tensors(self, batch: Sequence[ArrayLike]) -> list[torch.Tensor]:
         if len(batch) != len(self._inputs):
             raise InvalidArgument(
                 f"{self._path} takes {len(self._inputs)} inputs, not {len(batch)}"
             )
-        tensors = []
-        for index, (value, (_, dtype)) in enumerate(zip(batch, self._inputs, strict=True)):
-            array = np.asarray(value.detach() if isinstance(value, torch.Tensor) else value)
-            if array.dtype != dtype and not np.can_cast(array.dtype, dtype, "same_kind"):
-                raise InvalidArgument(
-                    f"input {index} of {self._path} is {dtype}, not {array.dtype}"
-                )
-            if not (array.dtype == dtype and array.flags.carray):
-                array = np.array(array, dtype, order="C")
-            tensors.append(torch.from_numpy(array))
-        return tensors
+        return [
+            _as_input(value, dtype, f"input {index} of {self._path}")
+            for index, (value, (_, dtype)) in enumerate(zip(batch, self._inputs, strict=True))
+        ]
 
     def _refusal(self, inputs: Sequence[torch.Tensor], error: RuntimeError) -> InvalidArgument:
         for index, (tensor, (shape, _)) in enumerate(zip(inputs, self._inputs, strict=True)):
@@ -163,10 +174,9 @@ class Module:
         """Write the current weights for ExecuTorch: a .ptd if they came from one, else a .pte."""
         from ._weights import Program  # importing ExecuTorch's compiler takes seconds
 
-        right, wrong = (".ptd", ".pte") if self._external else (".pte", ".ptd")
-        if Path(path).suffix == wrong:
+        if Path(expand(path)).suffix in {".pte", ".ptd"} - {self.weights_suffix}:
             raise InvalidArgument(
-                f"{self._path} keeps its weights in a {right} file, not in {path}"
+                f"{self._path} keeps its weights in a {self.weights_suffix} file, not in {path}"
             )
         program, weights = Program(self._pte[:]), {**self.parameters, **self.buffers}
         if self._external and self._ptd is not None:

@@ -1,19 +1,16 @@
 """Joins a module, which computes gradients, to an optimizer, which applies them."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
-from ._accumulator import Accumulator
-from ._batches import Batches
-from ._errors import InvalidArgument
-from ._files import FilePath
-from ._fit import fit
-from ._gradients import by_name
-from ._optimizer import Optimizer
-from ._resume import Saver
-from ._settings import at_least, flag
-from ._sizes import format_size
-from ._tensors import Tensors, address_of, as_array, named
+from .._errors import InvalidArgument
+from .._files import FilePath
+from .._gradients import by_name
+from .._optimizer import Optimizer
+from .._settings import at_least
+from .._tensors import Tensors, address_of, as_array, named
+from .accumulator import Accumulator
+from .footprint import Footprint
 
 
 class Module(Protocol):
@@ -32,32 +29,6 @@ class Module(Protocol):
     def forward_backward(self, *batch: Any) -> tuple[Any, Tensors]: ...
 
 
-class Footprint(NamedTuple):
-    """In bytes. `str(footprint)` is a table."""
-
-    parameters: int
-    engine: int | None
-    """Its planned memory, parameters included, or None if it does not tell."""
-    optimizer: int
-    accumulation: int
-
-    @property
-    def total(self) -> int:
-        """Without an engine's figure, this leaves out activations and gradients."""
-        engine = self.parameters if self.engine is None else self.engine
-        return engine + self.optimizer + self.accumulation
-
-    def __str__(self) -> str:
-        rows = {"parameters": self.parameters}
-        if self.engine is not None:
-            rows["rest of the engine"] = self.engine - self.parameters
-        rows["optimizer"] = self.optimizer
-        if self.accumulation:
-            rows["sum of gradients"] = self.accumulation
-        rows["total" if self.engine is not None else "total, without the engine"] = self.total
-        return "\n".join(f"{name:26}{n:>15,} B{format_size(n):>12}" for name, n in rows.items())
-
-
 class Session:
     """Trains those of a module's parameters that the optimizer has.
 
@@ -74,7 +45,7 @@ class Session:
         self.optimizer = optimizer
         self.accumulate = at_least(1, "accumulate", accumulate)
         self._sum: Accumulator | None = None
-        self._trained = 0
+        self._epochs_run = 0
         self._follow_optimizer()
         optimizer.frozen.update(getattr(module, "buffers", {}))  # so that checkpoints hold them
 
@@ -145,35 +116,54 @@ class Session:
         *data: Any,
         epochs: int = 1,
         batch_size: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool | None = None,
         seed: int = 0,
         checkpoint: FilePath | None = None,
         checkpoint_every: int | None = None,
+        model_id: str | None = None,
         progress: bool = False,
     ) -> list[float]:
-        """Trains on `data`, one array for each of the module's inputs. Gives each epoch's loss.
+        """Trains, and gives each epoch's loss.
 
         Args:
+            data: An array for each of the module's inputs. Or one source of batches: a list, a
+                generator, a DataLoader, or a function that gives one for an epoch's number.
             epochs: In all, counting those in the checkpoint.
             batch_size: None is the module's own, or else 32.
+            shuffle: None shuffles arrays, and takes batches as they come.
             checkpoint: A file to save to as training goes, and to resume from if it exists.
             checkpoint_every: Steps between saves. None saves every 30 seconds.
+            model_id: A checkpoint saved under another is refused, even if its shapes fit.
             progress: Shows a progress bar, which needs tqdm.
         """
-        order = at_least(0, "seed", seed) if flag("shuffle", shuffle) else None
-        batches = Batches(data, batch_size, getattr(self.module, "batch_size", None), order)
+        from .batches import batches_of  # imported late, to keep `import firmstep` quick
+        from .fit import fit
+        from .resume import Saver
+
         epochs = at_least(0, "epochs", epochs)
+        fixed_size = getattr(self.module, "batch_size", None)
+        batches = batches_of(data, fixed_size, epochs, batch_size, shuffle, seed)
         if checkpoint_every is not None:
             at_least(1, "checkpoint_every", checkpoint_every)
             if checkpoint is None:
                 raise InvalidArgument("checkpoint_every needs a checkpoint to save to")
-        saver = None
+        saver, first = None, self._epochs_run  # a further call must not repeat the last one's order
         if checkpoint is not None:
-            run = {**batches.identity(), "accumulate": self.accumulate}
-            saver = Saver(self.optimizer, checkpoint, checkpoint_every, run)
-        if self._sum:
-            self._sum.clear()  # what an interrupted run left must not leak into this one
-        return fit(self, batches, epochs, saver, progress)
+            run = batches.identity() | {
+                "model": str(model_id),
+                "accumulate": self.accumulate,
+                "optimizer": self.optimizer.algorithm,
+                "state dtype": self.optimizer.state_dtype,
+            }
+            saver, first = Saver(self.optimizer, checkpoint, checkpoint_every, run), 0
+        self.flush()
+        try:
+            losses = fit(self, batches, range(first, first + epochs), saver, progress)
+        finally:
+            if self._sum:
+                self._sum.clear()  # what an interrupted run leaves must not leak into another
+        self._epochs_run = first + len(losses)
+        return losses
 
     @property
     def footprint(self) -> Footprint:

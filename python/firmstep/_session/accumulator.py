@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ._errors import MemoryAllocationFailed
-from ._gradients import present
-from ._optimizer import Optimizer
-from ._plan import sum_bytes
-from ._sizes import format_shortfall, format_size
-from ._tensors import Array
-from .lowlevel import ffi, lib
+from .._errors import MemoryAllocationFailed
+from .._gradients import present
+from .._optimizer import Optimizer
+from .._plan import sum_bytes
+from .._sizes import format_shortfall, format_size
+from .._tensors import Array
+from ..lowlevel import ffi, lib
 
 
 class Accumulator:

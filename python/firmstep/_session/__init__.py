@@ -1,0 +1,1 @@
+"""Training sessions: a module and an optimizer, with batching, accumulation and resume."""

@@ -1,0 +1,61 @@
+"""The training loop over epochs."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+from .._errors import InvalidArgument, NonFiniteGradient
+from .._tensors import Array
+from .batches import Rows, Stream
+from .position import Position
+from .resume import Saver
+
+if TYPE_CHECKING:
+    from .session import Session
+
+
+def _progress_bar(done: int, total: int) -> Any:
+    from tqdm import tqdm
+
+    return tqdm(initial=min(done, total), total=total or None, unit="batch")
+
+
+def fit(
+    session: Session, batches: Rows | Stream, epochs: range, saver: Saver | None, progress: bool
+) -> list[float]:
+    position = saver.start() if saver else Position()
+    done = len(position.losses) * batches.count + position.batch
+    with _progress_bar(done, len(epochs) * batches.count) if progress else nullcontext() as bar:
+        for epoch in epochs[len(position.losses) :]:
+            batch: list[Array] = []
+            try:
+                for batch in batches.epoch(epoch, position):
+                    loss = session.train_step(*batch)
+                    position.record(loss)
+                    if saver and not session.pending_batches:  # a checkpoint holds no partial sum
+                        saver.after_step(position)
+                    if bar is not None:
+                        bar.set_postfix_str(f"epoch {epoch + 1}, loss {loss:.4g}", refresh=False)
+                        bar.update()
+                short_step = session.pending_batches
+                session.flush()
+            except InvalidArgument as error:
+                place = f"in epoch {epoch + 1}, after {position.batch} of its batches"
+                error.args = (f"{error} ({place}{_likely_cause(error, batches, batch)})",)
+                raise
+            position.end_epoch()
+            if saver and short_step:
+                saver.after_step(position)
+    if saver:
+        saver.finish(position)
+    return position.losses
+
+
+def _likely_cause(error: InvalidArgument, batches: Rows | Stream, batch: list[Array]) -> str:
+    """The optimizer sees only gradients, so it cannot tell that the fault is in the data."""
+    if isinstance(error, NonFiniteGradient) and isinstance(batches, Rows):
+        return f"; {found}" if (found := batches.bad_number()) else ""
+    if "(float64" in str(error) and any(array.dtype == "float64" for array in batch):
+        return "; the data is float64, so convert it with astype(np.float32)"
+    return ""
