@@ -1,6 +1,6 @@
 """Measures branch coverage of runtime/src under tests/c and tests/core. Needs clang and llvm.
 
-Fails below the target, or if a call of fstep_fail never ran. Arguments go to pytest.
+Fails below the target, or if a place that makes an error never ran. Arguments go to pytest.
 """
 
 import bisect
@@ -16,11 +16,15 @@ from support.native import CORE, ROOT, build
 
 TARGET_PERCENT = 95
 WORK = ROOT / "build/coverage"
+C_PROGRAMS = [
+    "tests/c/*.c",
+    *(f"tests/core/checkpoints/{name}.c" for name in ("faults", "kernels")),
+]
 INSTRUMENT = ["-fprofile-instr-generate", "-fcoverage-mapping"]
 
 
 def run(*command, **environment):
-    environment |= {"LLVM_PROFILE_FILE": f"{WORK}/%m.profraw"}
+    environment |= {"LLVM_PROFILE_FILE": f"{WORK}/%p-%m.profraw"}
     subprocess.run(command, env=os.environ | environment, cwd=ROOT, check=True)
 
 
@@ -38,7 +42,7 @@ def untaken_errors(file):
     """A segment is [line, column, count, ...], and lasts until the next."""
     path, segments = Path(file["filename"]), file["segments"]
     for number, line in enumerate(path.read_text().splitlines(), 1):
-        if call := re.search(r"(?<!fstep_status )fstep_fail\(", line):
+        if call := re.search(r"(?<!fstep_status )(?<!void )fstep_(fail|give_up)\(", line):
             at = bisect.bisect(segments, [number, call.end()]) - 1
             if segments[at][2] == 0:
                 yield f"{path.name}:{number}: {line.strip()}"
@@ -48,11 +52,20 @@ def main():
     shutil.rmtree(WORK, ignore_errors=True)
     WORK.mkdir(parents=True)
     library = build_package()
-    sources = *ROOT.glob("tests/c/*.c"), *CORE
-    run(build(WORK / "c_tests", "-O1", *INSTRUMENT, *sources, compiler="clang"))
+    for pattern in C_PROGRAMS:
+        sources = *ROOT.glob(pattern), *CORE
+        run(build(WORK / "program", "-O1", *INSTRUMENT, *sources, compiler="clang"))
     tests = sys.argv[1:] or ["tests/core"]
     run(sys.executable, "-m", "pytest", "-q", *tests, PYTHONPATH=str(WORK / "python"))
-    run("llvm-profdata", "merge", *WORK.glob("*.profraw"), "-o", WORK / "all.profdata")
+    # A test that limits the size of its files leaves a broken profile.
+    run(
+        "llvm-profdata",
+        "merge",
+        "--failure-mode=all",
+        *WORK.glob("*.profraw"),
+        "-o",
+        WORK / "all.profdata",
+    )
 
     def llvm_cov(*command):
         inputs = library, f"-instr-profile={WORK}/all.profdata", ROOT / "runtime/src"
