@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -112,9 +113,10 @@ def interrupt(action, at):
     """Ctrl-C lands where a function is called or returns. False if `action` ends before that."""
     events = itertools.count()
 
-    def profile(frame, event, _argument):
+    def profile(frame, event, function):
         ours = frame.f_globals["__name__"].startswith("firmstep")
         ours &= not frame.f_code.co_flags & inspect.CO_GENERATOR  # closing one swallows errors
+        ours &= getattr(function, "__name__", "") != "__enter__"  # the interpreter's own business
         if ours and event in ("call", "c_return") and next(events) == at:
             raise KeyboardInterrupt
 
@@ -146,8 +148,10 @@ def test_ctrl_c_at_any_point_of_a_call_leaves_all_of_it_or_none(action):
         opt.bind({"a": ones(2, 3)})
         opt.step({"a": ones(2, 3), "b": ones(4)})
         interrupted = interrupt(lambda: action(opt), at)
-        with ThreadPoolExecutor(1) as other_thread:  # which needs the lock to be free
-            other_thread.submit(opt.step).result(timeout=60)
+        other_thread = threading.Thread(target=opt.step, daemon=True)
+        other_thread.start()
+        other_thread.join(30)
+        assert not other_thread.is_alive(), "the interrupt left the lock held"
         opt.step({name: -ones(*w.shape) for name, w in opt.params.items()})
         return interrupted, (bits(opt), opt.memory)
 
