@@ -1,15 +1,24 @@
 import re
+from pathlib import Path
 
-from cross import CORE, CORTEX_M4F, ON_BOARD, ROOT, SMALL
+from cross import CORE, CORTEX_M4F, HOST, ON_BOARD, ROOT, SMALL
 from firmware import API
+
+from support.pages import samples
 
 
 def test_the_manuals_first_program_runs_on_a_cortex_m4f(tmp_path):
-    page = (ROOT / "docs/firmware.md").read_text()
-    (program,) = re.findall(r"^```c\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
+    (program,) = samples(ROOT / "docs/firmware.md", "c")
     (tmp_path / "main.c").write_text(program)
     built = CORTEX_M4F.link(tmp_path / "main", *SMALL, *ON_BOARD, tmp_path / "main.c", *CORE)
     assert CORTEX_M4F.run(built) == ""
+
+
+def test_the_flash_sample_saves_a_checkpoint_that_loads(tmp_path):
+    (sample,) = samples(ROOT / "docs/checkpoints.md", "c")
+    (tmp_path / "sample.inc").write_text(sample)
+    source = Path(__file__).with_name("flash_sample.c")
+    assert HOST.run(HOST.link(tmp_path / "main", f"-I{tmp_path}", source, *CORE)) == ""
 
 
 def test_the_reference_has_every_function_and_no_other():
