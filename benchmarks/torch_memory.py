@@ -12,11 +12,15 @@ from pydoc_data.topics import topics
 
 import torch
 from harness import print_table
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer, GPT2LMHeadModel, LlamaForCausalLM
 
 from firmstep.torch import AdamW
 
-TARGETS = {"HuggingFaceTB/SmolLM2-135M-Instruct": 0.5, "distilbert/distilgpt2": 0.65}
+MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": LlamaForCausalLM,
+    "distilbert/distilgpt2": GPT2LMHeadModel,
+}
+TARGETS = dict(zip(MODELS, (0.5, 0.65), strict=True))
 TOKENS, HELD_OUT = 32, 16
 
 
@@ -33,7 +37,7 @@ def fine_tune(name: str, contender: str, steps: int) -> dict[str, float]:
     ids = AutoTokenizer.from_pretrained(name)(text, truncation=True, max_length=count).input_ids
     torch.manual_seed(0)
     batches = torch.tensor(ids).view(-1, 1, TOKENS)[torch.randperm(steps + HELD_OUT)]
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
+    model = MODELS[name].from_pretrained(name, dtype=torch.float32).train()
     if contender == "fused":
         optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     else:

@@ -289,3 +289,13 @@ def test_a_state_dict_keeps_its_arena_from_being_reused():
         AdamW(parameters(), arena=arena)
     saved = copy.deepcopy(saved)
     AdamW(parameters(), arena=arena).load_state_dict(saved)
+
+
+def test_state_made_in_inference_mode_can_be_edited():
+    twins = Twins()
+    with torch.inference_mode():
+        train(twins.ours, [0])
+    train(twins.theirs, [0])
+    for opt in twins:
+        scale_state_in_place(opt)
+    twins.train()

@@ -140,6 +140,7 @@ class LiveState:
         if replaced:
             self._release(member, replaced)
 
+    @torch.inference_mode(False)
     def _release(self, member: Member, keys: list[str]) -> None:
         """Whoever still holds a view, as an earlier state dict does, is left with a copy."""
         views = self._views[member]
@@ -184,6 +185,7 @@ class LiveState:
                 self._show(core, index, state)
         self._remember(state)
 
+    @torch.inference_mode(False)  # the tensors outlive this step
     def _show(self, core: Core, index: int, state: State) -> None:
         member, state_dtype = self._members[index], core.state_dtype
         stored = core.stored(member.name, member.group)
