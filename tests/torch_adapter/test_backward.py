@@ -51,6 +51,16 @@ def test_each_gradient_is_freed_before_the_next_arrives():
     assert held == [0] * 7
 
 
+def test_the_two_gradients_of_a_tied_weight_are_added_in_place():
+    model, seen = TiedModel(), []
+    opt, loss = AdamW(model.parameters()), model(tokens(0))
+    output_layer = loss.grad_fn.next_functions[0][0].next_functions[0][0]
+    output_layer.register_hook(lambda gradients, _: seen.append(gradients[1].data_ptr()))
+    model.head.weight.register_hook(lambda total: seen.append(total.data_ptr()))
+    opt.backward_and_step_per_tensor(loss)
+    assert seen[0] == seen[1]
+
+
 def test_clipping_is_refused():
     model = TiedModel()
     opt = AdamW(model.parameters(), max_grad_norm=1)

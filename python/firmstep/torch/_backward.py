@@ -3,6 +3,7 @@
 import math
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -55,6 +56,8 @@ class PerTensorBackward:
                 if parameter.requires_grad and parameter.is_leaf:
                     hook = partial(self._step_one, binding, index)
                     hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+            for node in _feeders_of_tied_weights(self._loss):
+                hooks.enter_context(node.register_hook(_without_view_history))
             self._loss.backward()  # type: ignore[no-untyped-call]
         for index, parameter in enumerate(parameters):  # gradients left by earlier passes
             self._step_one(binding, index, parameter)
@@ -72,3 +75,23 @@ class PerTensorBackward:
         self._steps[index] = binding.core.step(table)  # type: ignore[arg-type]
         if self._steps[index].applied:
             binding.mark_written([index])
+
+
+def _feeders_of_tied_weights(loss: Tensor) -> list[Any]:
+    """The nodes of the graph that each give a leaf one of its several gradients."""
+    feeders: dict[Any, list[Any]] = {}
+    pending = [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        for child, _ in node.next_functions if node else ():
+            if child not in feeders:
+                pending.append(child)
+            feeders.setdefault(child, []).append(node)
+    tied = [some for leaf, some in feeders.items() if len(some) > 1 and hasattr(leaf, "variable")]
+    return list(chain.from_iterable(tied))
+
+
+def _without_view_history(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Any, ...]:
+    """Autograd adds in place only to a tensor that is alone with its memory, which a view is not.
+    An output layer's gradient is a view, so a tied embedding's would exist three times over."""
+    return tuple(None if gradient is None else gradient.data for gradient in gradients)
