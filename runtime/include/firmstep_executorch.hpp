@@ -86,10 +86,12 @@ class Optimizer {
     ET_NODISCARD Error step(const NamedTensors &gradients, fstep_report *report = nullptr) {
         size_t count = 0;
         for (const auto &[name, tensor] : gradients) {
-            // The names are distinct and each has a slot, so they fit in the scratch space.
             const fstep_tensor given = describe(name, tensor);
             if (fstep_status status = fstep_check_gradients(handle_, &given, 1, &error_)) {
                 return Error(status);
+            }
+            if (count == capacity_) { // parameters were added through handle()
+                return Error(fail(FSTEP_FIXED_SETTING, "the number of gradients"));
             }
             fstep_slot_info slot;
             fstep_inspect_slot(handle_, fstep_find_slot(handle_, given.name), &slot);
@@ -192,6 +194,7 @@ class Optimizer {
     void place_scratch(size_t count, void *arena, size_t size) {
         gradients_ = static_cast<fstep_tensor *>(std::align(alignof(fstep_tensor), 0, arena, size));
         strides_ = reinterpret_cast<ptrdiff_t *>(gradients_ + count);
+        capacity_ = count;
     }
 
     fstep_config config_{};
@@ -199,6 +202,7 @@ class Optimizer {
     fstep_optimizer *handle_ = nullptr;
     fstep_tensor *gradients_ = nullptr;
     ptrdiff_t *strides_ = nullptr;
+    size_t capacity_ = 0;
     char name_[FSTEP_MAX_NAME + 2]{};
     size_t sizes_[FSTEP_MAX_RANK]{};
     ptrdiff_t byte_strides_[FSTEP_MAX_RANK]{};

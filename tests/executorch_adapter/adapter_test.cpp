@@ -113,6 +113,21 @@ void bad_gradients_are_named_and_change_nothing() {
     CHECK(std::equal(first, first + 6, expected));
 }
 
+void more_gradients_than_were_planned_are_refused() {
+    float a = 1, b = 1, g = 1;
+    const auto first = from_blob(&a, {}), gradient = from_blob(&g, {});
+    const NamedTensors parameters{{"a", *first}};
+    const fstep_hyper hyper = with_lr(fstep_sgd(), 1);
+    Optimizer optimizer(fstep_sgd());
+    unsigned char arena[4096];
+    CHECK(optimizer.init(Group{parameters, hyper}, arena, sizeof arena) == Error::Ok);
+    const fstep_tensor later{"b", &b, FSTEP_FLOAT32, 0, nullptr, nullptr};
+    const fstep_group_spec group{hyper, &later, 1, nullptr};
+    CHECK(fstep_add_groups(optimizer.handle(), &group, 1, nullptr) == FSTEP_OK);
+    CHECK(optimizer.step({{"a", *gradient}, {"b", *gradient}}) == Error::InvalidArgument);
+    CHECK(optimizer.step({{"b", *gradient}}) == Error::Ok && a == 1 && b == 0);
+}
+
 } // namespace
 
 void *operator new(size_t size) { return ++allocations, std::malloc(size); }
@@ -124,5 +139,6 @@ int main() {
     groups_step_without_allocating_and_outlive_their_descriptions();
     the_plan_is_exact_at_any_alignment();
     bad_gradients_are_named_and_change_nothing();
+    more_gradients_than_were_planned_are_refused();
     return failures != 0;
 }

@@ -146,6 +146,13 @@ def test_executorchs_own_max_pool_gradient_is_refused(tmp_path, monkeypatch):
     assert path.read_bytes() == b"earlier"
 
 
+def test_a_kernel_that_rejects_its_arguments_is_traced_to_its_layer(tmp_path, monkeypatch):
+    monkeypatch.setattr(_decompositions, "_constant_pad", lambda *_: NotImplemented)
+    model = Classifier(nn.Linear(4, 3), nn.ZeroPad1d(1))
+    with pytest.raises(InvalidArgument, match=r"layer 'net.1' \(ZeroPad1d\): .*constant_pad_nd"):
+        export(model, (torch.randn(3, 4), LABELS), tmp_path / "m.pte", xnnpack=False)
+
+
 def test_a_model_that_xnnpack_cannot_compile_is_exported_without_it(tmp_path, monkeypatch):
     monkeypatch.setattr(_lower.XnnpackPartitioner, "partition", lambda *_: 1 / 0)
     model, batch = Classifier(nn.Linear(4, 3)), (torch.randn(3, 4), LABELS)
@@ -160,6 +167,7 @@ def test_a_model_that_xnnpack_cannot_compile_is_exported_without_it(tmp_path, mo
         (torch.lgamma, r"layer 'net.1' \(Apply\): .* no kernel for aten::digamma.out, aten::lgam"),
         (lambda x: x if x.sum() > 0 else -x, r"layer 'net.1' \(Apply\): .*data-dependent"),
         (lambda x: x[:, x[0] > -9], r"layer 'net.1' \(Apply\): the shape .* depends on the data"),
+        (lambda x: nn.functional.rrelu(x, training=True), r"layer 'net.1' \(Apply\): .*rrelu"),
         (lambda x: x / 0, "'net.0.weight' no finite loss"),
         (lambda x: x @ x[0, :2], r"layer 'net.1' \(Apply\): size mismatch"),
         (torch.detach, "depends on no parameter"),

@@ -26,19 +26,23 @@ def final_accuracy(output):
     return float(re.findall(r"test accuracy ([\d.]+)%", output)[-1])
 
 
+def run_example(name, folder):
+    """In this process, which has already spent seconds importing ExecuTorch."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        runpy.run_path(EXAMPLES / name, run_name="__main__")
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    """The exported model and its data, and the C++ programs, which compile meanwhile."""
     folder = tmp_path_factory.mktemp("mnist")
-    output_of(sys.executable, EXAMPLES / "export_mnist.py", folder=folder)
+    make = "make", f"PYTHON={sys.executable}", f"BUILD={folder}", f"VPATH={HERE}"
+    programs = folder / "train_mnist", folder / "adapter_test"
+    with subprocess.Popen([*make, *programs], cwd=EXAMPLES) as build:
+        run_example("export_mnist.py", folder)
+    assert build.returncode == 0
     return folder
-
-
-@pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    build = tmp_path_factory.mktemp("build")
-    settings = f"PYTHON={sys.executable}", f"BUILD={build}", f"VPATH={HERE}"
-    output_of("make", *settings, build / "train_mnist", build / "adapter_test", folder=EXAMPLES)
-    return build
 
 
 @pytest.fixture(scope="module")
@@ -60,19 +64,20 @@ def eager_accuracy(folder):
     return accuracy
 
 
-def test_from_python(folder, eager_accuracy):
-    accuracy = final_accuracy(output_of(sys.executable, EXAMPLES / "train_mnist.py", folder=folder))
+def test_from_python(folder, eager_accuracy, capsys):
+    run_example("train_mnist.py", folder)
+    accuracy = final_accuracy(capsys.readouterr().out)
     print(f"Python {accuracy:.1f}%, eager {eager_accuracy:.1f}%")
     assert accuracy == pytest.approx(eager_accuracy, abs=1)
 
 
-def test_from_cpp(folder, build, eager_accuracy):
-    accuracy = final_accuracy(output_of(build / "train_mnist", folder=folder))
+def test_from_cpp(folder, eager_accuracy):
+    accuracy = final_accuracy(output_of(folder / "train_mnist", folder=folder))
     print(f"C++ {accuracy:.1f}%, eager {eager_accuracy:.1f}%")
     assert accuracy == pytest.approx(eager_accuracy, abs=1)
-    libraries = re.findall(r"(\S+) =>", output_of("ldd", build / "train_mnist", folder=folder))
+    libraries = re.findall(r"(\S+) =>", output_of("ldd", folder / "train_mnist", folder=folder))
     assert libraries and not [name for name in libraries if name.startswith(("libpy", "libtorch"))]
 
 
-def test_the_cpp_adapter(build):
-    assert output_of(build / "adapter_test", folder=build) == ""
+def test_the_cpp_adapter(folder):
+    assert output_of(folder / "adapter_test", folder=folder) == ""

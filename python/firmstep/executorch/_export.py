@@ -1,9 +1,10 @@
 """Turn a PyTorch model with a loss into a checked training program."""
 
+import io
 import re
 import tempfile
 import warnings
-from collections.abc import Iterable
+from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.export import ExportedProgram
 from .._errors import Error, InvalidArgument
 from .._files import FilePath, expand, replacing
 from ._check import check
-from ._layers import blaming_a_layer, refusal
+from ._layers import blaming_a_layer, layers_using, refusal
 from ._module import Module
 from ._random import COUNTER, PERIOD
 from ._trace import Graph, Tensors, capture, eager, evaluating, run
@@ -90,33 +91,34 @@ class _Exporter:
             Graph(self._model, captured, *tensors, self._batch, training=training, xnnpack=xnnpack)
             for captured, training in ((self._training, True), (self._evaluation, False))
         )
+        layers = evaluate.layers | train.layers
         try:
             program = Program(lower(train, evaluate, *tensors, xnnpack))
         except Exception as error:
-            raise _EngineFault(refusal(_layers_using([str(error)], train), error)) from error
+            raise _EngineFault(refusal(layers_using(str(error), layers), error)) from error
         if missing := sorted(program.operators() - set(_get_operator_names())):
             reason = f"ExecuTorch has no kernel for {', '.join(missing)}"
-            raise InvalidArgument(refusal(_layers_using(missing, train), reason))
+            raise InvalidArgument(refusal(layers_using(reason, layers), reason))
         program.locate_outputs(len(self._parameters))
         weights = {name: v.numpy() for name, v in (self._parameters | self._buffers).items()}
         (program.externalize if self._external else program.embed)(weights)
         files = program.pte(), program.ptd(weights) if self._external else b""
-        self._check(*files)
+        self._check(*files, layers)
         return files
 
-    def _check(self, pte: bytes, ptd: bytes) -> None:
-        with tempfile.TemporaryDirectory() as folder:
+    def _check(self, pte: bytes, ptd: bytes, layers: dict[str, set[str]]) -> None:
+        # Only ExecuTorch's log tells which operator has failed.
+        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()) as log:
             path, data = Path(folder, "model.pte"), Path(folder, "model.ptd")
             path.write_bytes(pte)
             data.write_bytes(ptd)
             try:
                 fault = check(Module(path, data if ptd else None), self._model, self._batch)
             except Error as error:
-                fault = (
-                    f"ExecuTorch fails to run it, in the operator that it logs ({error.__cause__})"
-                )
+                lines = re.findall(r".*(?:Check|KernelCall) failed.*", log.getvalue())
+                fault = f"ExecuTorch fails to run it: {' '.join(lines) or error.__cause__}"
         if fault:
-            raise _EngineFault(refusal("the model", fault))
+            raise _EngineFault(refusal(layers_using(fault, layers), fault))
 
 
 def _trained_parameters(model: nn.Module, outputs: list[Tensor]) -> Tensors:
@@ -149,10 +151,3 @@ def _updated_buffers(model: nn.Module, captured: ExportedProgram) -> Tensors:
     names = captured.run_decompositions({}).graph_signature.buffers_to_mutate.values()
     updated = {id(model.get_buffer(name)) for name in names}
     return {name: value.clone() for name, value in buffers.items() if id(value) in updated}
-
-
-def _layers_using(texts: Iterable[str], graph: Graph) -> str:
-    """The layers behind the operators that these texts mention."""
-    operators = re.findall(r"aten(?:::|\.)(\w+)", " ".join(texts))
-    layers = {layer for name in operators for layer in graph.layers.get(f"aten.{name}", ())}
-    return ", ".join(sorted(layers)) or "the model"

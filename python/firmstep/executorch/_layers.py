@@ -1,7 +1,8 @@
 """Say which layer of a model an operator or a failure comes from."""
 
+import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from torch import fx, nn
@@ -18,6 +19,14 @@ def layer_of(node: fx.Node) -> str:
     """The innermost layer whose forward recorded this node of an exported graph."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
     return _describe(*stack[-1]) if stack else "the model"
+
+
+def layers_using(text: str, layers: Mapping[str, set[str]]) -> str:
+    """The layers behind the operators that a text mentions, given those of each, as "aten.mm"."""
+    # Lowering renames views to copies, and writes in place to pure operators.
+    names = re.findall(r"aten(?:::|\.)(\w+?)(_copy|_functional)?\b", text)
+    traced = (f"aten.{name}{suffix}" for name, added in names for suffix in (added, "", "_"))
+    return ", ".join(sorted({x for name in traced for x in layers.get(name, ())})) or "the model"
 
 
 @contextmanager
