@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn, TypedDict
 from ._budget import parse_budget
 from ._checkpoint import live
 from ._checkpoint.extras import frozen_arrays
-from ._checkpoint.model import Checkpoint, Property
+from ._checkpoint.model import Checkpoint, Parameters, Property
 from ._errors import BAD_NUMBERS, InvalidArgument, call, exception_for
 from ._files import FilePath
 from ._gradients import GradientCache, by_name, present
@@ -70,7 +70,8 @@ class Optimizer:
         defer_state: Reserves a tensor's moments at its first gradient, not now.
         threads: The most threads that a large step uses. None is one a CPU, up to 8.
         backend: One of `backends()`. None is the fastest.
-        frozen: Tensors of any dtype that are not trained, but are saved and loaded.
+        frozen: Tensors of any dtype that are not trained, but are saved and loaded. None is
+            those that `params` bring along, if they come from `firmstep.ort`.
     """
 
     algorithm: ClassVar[str]
@@ -124,6 +125,8 @@ class Optimizer:
         self.skipped_steps = 0
         #: Saved with the parameters, and loaded in place. A load adds those that are not here.
         self.frozen: dict[str, Any] = frozen_arrays(frozen or {})
+        if frozen is None and isinstance(params, Parameters):
+            self.frozen = {k: v for k, v in params.frozen.items() if k not in self._params}
         #: Your own ints, floats and text. They are saved, and a load replaces them.
         self.properties: dict[str, Property] = {}
 
@@ -217,7 +220,8 @@ class Optimizer:
     ) -> None:
         """Verifies a checkpoint, then loads it in place: weights, state, settings and properties.
 
-        `convert_state` allows moments that were saved with another `state_dtype`.
+        `weights_only` also takes plain safetensors. `convert_state` allows moments that were saved
+        with another `state_dtype`.
         """
         live.load(self, path, weights_only, convert_state)
 

@@ -75,8 +75,9 @@ def as_array(tensor: Any, role: str, name: str) -> Array:
             return np.from_dlpack(tensor.detach() if hasattr(tensor, "detach") else tensor)
         return np.asarray(memoryview(tensor))
     except (BufferError, RuntimeError, TypeError, ValueError) as cause:
+        kind = "an array" if role == "frozen tensor" else "a float32 array"
         raise InvalidArgument(
-            f"{role} {name!r} must be a float32 array in CPU memory, "
+            f"{role} {name!r} must be {kind} in CPU memory, "
             f"not this {type(tensor).__name__}: {cause}"
         ) from None
 

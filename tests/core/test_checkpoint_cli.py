@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 import firmstep
 from firmstep.cli import main
 from support.checkpoints import outcome, tensors, trained
+from support.optimizers import refused
 
 
 @pytest.fixture
@@ -109,3 +110,59 @@ def test_bad_files_give_clean_errors(opt, cli, command):
         write_safetensors("bad", {"w": fields}, b"1234")
         assert message in cli(command, 1)["message"]
     assert not os.path.exists("out.fstep")
+
+
+def test_bfloat16_weights_reach_an_optimizer(opt, cli):
+    values = np.float32([1.5, -0.0, 2**-130])
+    header = {"w": {"dtype": "BF16", "shape": [3], "data_offsets": [0, 6]}}
+    write_safetensors("in.safetensors", header, values.view("<u2")[1::2].tobytes())
+    assert "--float32" in cli("convert in.safetensors half.fstep")["notes"][0]
+    with pytest.raises(firmstep.InvalidExternalData, match=r"bfloat16 \(3,\).*--float32"):
+        trained(shapes={"w": (3,)}).load("half.fstep", weights_only=True)
+    assert cli("convert in.safetensors full.fstep --float32")["notes"] == []
+    assert list(cli("inspect full.fstep")["params"]) == ["w"]
+    for path in ("in.safetensors", "full.fstep"):
+        fresh = trained(shapes={"w": (3,)})
+        fresh.load(path, weights_only=True)
+        assert fresh.params["w"].tobytes() == values.tobytes()
+
+
+def test_plain_weights_load_whole_or_not_at_all(opt):
+    weights, fresh = tensors(7), trained(steps=0)
+    save_file({**weights, "b": weights["b"][1:]}, "bad.safetensors")
+    with refused(fresh, firmstep.InvalidExternalData, r"bad\.safetensors: 'b'"):
+        fresh.load("bad.safetensors", weights_only=True)
+    save_file({**weights, "mean": np.float32([4])}, "model.safetensors")
+    with refused(fresh, firmstep.InvalidExternalData, "weights_only=True"):
+        fresh.load("model.safetensors")
+    fresh.load("model.safetensors", weights_only=True)
+    assert outcome(fresh) == outcome(trained(steps=0, seed=7))
+    assert fresh.frozen == {"mean": [4]}
+
+
+def test_a_damaged_checkpoint_never_passes_for_plain_weights(opt, cli):
+    Path("bad").write_bytes(Path("run.fstep").read_bytes().replace(b"manifest", b"manifeSt"))
+    for command in ("inspect bad", "convert bad out.fstep", "plan bad"):
+        assert "corrupt" in cli(command, 1)["message"]
+    with refused(opt, firmstep.InvalidExternalData, "corrupt"):
+        opt.load("bad", weights_only=True)
+
+
+def test_a_second_shard_is_not_taken_for_the_output(opt, cli):
+    for shard in "ab":
+        save_file({shard: np.float32([1])}, f"{shard}.safetensors")
+    assert "--to firmstep" in cli("convert a.safetensors b.safetensors", 1)["message"]
+    assert list(load_file("b.safetensors")) == ["b"]
+    cli("convert a.safetensors b.safetensors --to firmstep")
+
+
+def test_what_plain_weights_blur_is_said(opt, cli):
+    opt.save("run.fstep", frozen={"mean": np.float32([1])}, properties={"epoch": 2})
+    notes = cli("convert run.fstep model.safetensors")["notes"]
+    assert [any(word in note for note in notes) for word in ("frozen", "text")] == [True, True]
+
+
+def test_a_file_from_torch_save_is_named(opt, cli):
+    Path("model.pt").write_bytes(b"PK\3\4 and so on")
+    for command in ("inspect", "plan"):
+        assert "torch.save" in cli(f"{command} model.pt", 1)["message"]

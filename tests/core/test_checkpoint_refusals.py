@@ -200,7 +200,7 @@ def with_state(checkpoint, **changes):
         (lambda c: replace(c, groups=c.groups * 2), "in two groups"),
         (lambda c: replace(c, groups=[replace(c.groups[0], lr=-1)]), "'lr' must be"),
         (lambda c: replace(c, max_grad_norm=-1), "max_grad_norm"),
-        (lambda c: "run.fstep", "takes a Checkpoint"),
+        (lambda c: "run.fstep", "expected a Checkpoint"),
     ],
 )
 def test_a_bad_checkpoint_in_memory(edit, message):
@@ -273,3 +273,16 @@ def test_many_tensors_and_long_lists_of_extras(path):
     opt.save(path, frozen=frozen, properties=dict.fromkeys(frozen, 1))
     other.load(path)
     assert (outcome(other), other.frozen, len(other.properties)) == (outcome(opt), frozen, count)
+
+
+def test_a_newcomers_slips_are_explained(path):
+    opt = trained()
+    with pytest.raises(firmstep.InvalidArgument, match="expected a Checkpoint"):
+        firmstep.save_checkpoint(opt, path)
+    checkpoint = opt.checkpoint()
+    checkpoint.groups[0].settings["lr"] = 0.5
+    with refused(opt, firmstep.InvalidArgument, "initial_lr"):
+        opt.restore(checkpoint)
+    firmstep.SGD([np.ones(99, np.float32)], momentum=0.9).save(path)
+    with pytest.raises(firmstep.MemoryAllocationFailed, match="pass momentum="):
+        firmstep.SGD([np.ones(99, np.float32)]).load(path)

@@ -182,7 +182,7 @@ def test_the_weights_are_not_read(plan, tmp_path, start):
     ("content", "cause"),
     [
         (b"", "is not a safetensors, ONNX or checkpoint file"),
-        (b"PK\x03\x04" + bytes(60), "is not a safetensors, ONNX or checkpoint file"),
+        (b"PK\x03\x04" + bytes(60), "is a zip archive"),
         (b"version https://git-lfs.github.com/spec/v1\n", "is not a safetensors"),
         (safetensors_header({"w": {}})[:-1], "is truncated"),
         (safetensors_header({"w": {}})[:-1] + b"]", "is not JSON"),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -193,3 +194,14 @@ def test_other_batches_on_resuming_are_noticed(tmp_path):
     assert [warning.filename for warning in caught] == [__file__]
     with pytest.raises(InvalidExternalData, match="differs in its data"):
         stream(list(shuffled(1)), tmp_path / "list")
+
+
+def test_buffers_that_were_loaded_before_the_session_reach_the_module(tmp_path):
+    params, mean = {"w": np.ones(2, np.float32)}, np.zeros(2)
+    module = SimpleNamespace(parameters=params, buffers={"mean": mean}, forward_backward=None)
+    opt = firmstep.SGD(params)
+    opt.save(tmp_path / "c", frozen={"mean": mean + 7})
+    opt.load(tmp_path / "c")
+    firmstep.Session(module, opt)
+    assert mean.tolist() == [7, 7]
+    assert opt.frozen["mean"] is mean

@@ -15,9 +15,9 @@ import numpy as np
 
 import firmstep
 
-with atheris.instrument_imports(include=["firmstep.ort"]):
+with atheris.instrument_imports(include=["firmstep.ort", "firmstep._source"]):
+    from firmstep._source import Malformed, Source
     from firmstep.ort import _fit, _graph, _load, _module, _optimizer, _save
-    from firmstep.ort._source import Malformed, Source
 
 FILES = Path(__file__).parents[1] / "ort_adapter/files"
 EXTERNAL_DATA = bytes(range(256)) * 4

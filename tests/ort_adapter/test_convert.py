@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import firmstep.ort
 from firmstep.cli import main
@@ -33,3 +34,12 @@ def test_what_cannot_cross_is_said(tmp_path, capsys):
     assert "does not store the hyperparameters" in capsys.readouterr().out
     assert main(["convert", str(FILES / "nominal.ckpt"), ours]) == 1
     assert "nominal" in capsys.readouterr().err
+
+
+def test_half_precision_weights_become_its_checkpoint(tmp_path, capsys):
+    plain, theirs = str(tmp_path / "model.safetensors"), str(tmp_path / "model.ckpt")
+    save_file({"w": np.float16([1.5, -2])}, plain)
+    assert main(["convert", plain, theirs]) == 1
+    assert "--float32" in capsys.readouterr().err
+    assert main(["convert", plain, theirs, "--float32"]) == 0
+    np.testing.assert_array_equal(contents(theirs)[0]["w"], np.float32([1.5, -2]), strict=True)

@@ -129,3 +129,14 @@ def test_moments_with_no_place_are_refused_without_the_settings_too(settings, me
     checkpoint.groups[0].settings = None
     with pytest.raises(firmstep.InvalidArgument, match=message):
         ort.save_checkpoint(checkpoint, tmp_path / "c")
+
+
+def test_a_checkpoints_parameters_bring_its_frozen_tensors(tmp_path):
+    start = ort.load_checkpoint(FILES / "step5_frozen.ckpt")
+    with pytest.warns(ort.DataLossWarning):
+        ort.save_checkpoint(TRACE.optimizer(start.params).checkpoint(), tmp_path / "c")
+    assert len(start.frozen) == 2
+    assert_close(ort.load_checkpoint(tmp_path / "c").frozen, start.frozen, 0)
+    assert not TRACE.optimizer(start.params, frozen={}).frozen
+    start.params["fc1.bias"] = start.frozen["fc1.bias"]
+    assert list(TRACE.optimizer(start.params).frozen) == ["fc1.weight"]

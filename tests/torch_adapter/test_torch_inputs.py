@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.testing._internal import common_optimizers
 
 import firmstep.torch
@@ -54,3 +55,13 @@ def test_error(kind, error):
     else:
         with pytest.raises(error.error_type, match=REWORDED.get(pattern, pattern)):
             make()
+
+
+def test_a_frozen_bfloat16_tensor_is_saved_and_filled_in_place(tmp_path):
+    base = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3).T
+    opt, before = firmstep.SGD([torch.ones(1)], frozen={"base": base}), base.clone()
+    opt.save(tmp_path / "c")
+    assert torch.equal(load_file(tmp_path / "c")["base"], before)
+    base.zero_()
+    opt.load(tmp_path / "c")
+    assert torch.equal(base, before)

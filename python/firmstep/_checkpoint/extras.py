@@ -1,13 +1,14 @@
 """Frozen tensors and properties, between Python's values and the core's."""
 
 import numbers
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from .._errors import InvalidArgument
-from .._tensors import DTYPES, Array, TensorTable, as_array, name_of
+from .._tensors import BFLOAT16, DTYPES, Array, TensorTable, as_array, name_of
 from ..lowlevel import ffi
 from .model import Property
 
@@ -16,10 +17,18 @@ def frozen_arrays(frozen: Mapping[str, Any]) -> dict[str, Array]:
     arrays = {}
     for key, tensor in frozen.items():
         name = name_of(key)
-        arrays[name] = array = as_array(tensor, "frozen tensor", name)
+        arrays[name] = array = _frozen_array(tensor, name)
         if array.dtype not in DTYPES:
             raise InvalidArgument(f"frozen tensor {name!r}: a checkpoint cannot hold {array.dtype}")
     return arrays
+
+
+def _frozen_array(tensor: Any, name: str) -> Array:
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor) and tensor.dtype == torch.bfloat16:
+        bits = tensor.detach().view(torch.int16)  # NumPy takes no bfloat16 by DLPack
+        return as_array(bits, "frozen tensor", name).view(BFLOAT16)
+    return as_array(tensor, "frozen tensor", name)
 
 
 def property_arrays(properties: Mapping[str, Property]) -> dict[str, Array]:

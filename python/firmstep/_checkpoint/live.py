@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from .._errors import InvalidArgument, InvalidExternalData, text
+from .._errors import InvalidArgument, InvalidExternalData, MemoryAllocationFailed, text
 from .._files import FilePath, reading
-from .._tensors import Array
+from .._tensors import Array, dtype_name
 from ..lowlevel import ffi, lib
 from .extras import Contents, frozen_arrays, property_arrays, property_value
 from .media import THE_FILE, Medium, Save, call, refusal, save_to_array, save_to_file
-from .model import Checkpoint, GroupRecord, Property
+from .model import Checkpoint, GroupRecord, Property, check_checkpoint
 from .reading import Reader, from_array, load_checkpoint, placeholder
 from .writing import Records
 
@@ -56,18 +56,24 @@ def checkpoint(opt: Optimizer) -> Checkpoint:
 
 
 def load(opt: Optimizer, path: FilePath, weights_only: bool, convert_state: bool) -> None:
+    from .._source import Source  # imported late, to keep `import firmstep` quick
+    from . import plain
+
     with reading(path) as file:
+        if weights_only and plain.is_plain(Source(file)):
+            weights = plain.weights_for(file.name, opt.params)
+            _load(opt, _in_memory(weights, file.name), weights_only)
+            return
         medium = Medium.of_file(file)
         if convert_state and not weights_only and Reader(medium).state_dtype != opt.state_dtype:
             converted = load_checkpoint(path).with_state_dtype(opt.state_dtype)
-            medium = Medium.of_array(save_to_array(Records(converted).save), medium.name)
+            medium = _in_memory(converted, medium.name)
         _load(opt, medium, weights_only)
 
 
 def restore(opt: Optimizer, source: Checkpoint, weights_only: bool, convert_state: bool) -> None:
     """Goes by way of the file format, so that one loader holds all the rules."""
-    if not isinstance(source, Checkpoint):
-        raise InvalidArgument(f"restore takes a Checkpoint, not {type(source).__name__}; see load")
+    check_checkpoint(source)
     with opt._handle.lock:
         if source.nominal:
             params = {name: opt.params.get(name, empty) for name, empty in source.params.items()}
@@ -79,9 +85,13 @@ def restore(opt: Optimizer, source: Checkpoint, weights_only: bool, convert_stat
         if convert_state:
             source = source.with_state_dtype(opt.state_dtype)
         try:
-            _load(opt, Medium.of_array(save_to_array(Records(source).save)), weights_only)
+            _load(opt, _in_memory(source, THE_FILE), weights_only)
         except InvalidExternalData as cause:
             raise InvalidArgument(str(cause)) from None
+
+
+def _in_memory(source: Checkpoint, name: str) -> Medium:
+    return Medium.of_array(save_to_array(Records(source).save), name)
 
 
 def _load(opt: Optimizer, medium: Medium, weights_only: bool) -> None:
@@ -147,13 +157,19 @@ def _explain(opt: Optimizer, medium: Medium, error: Any) -> Exception:
     failure, subject = refusal(error, medium.name), text(error.subject)
     if error.reason == lib.FSTEP_NO_STATE_SAVED:
         return InvalidExternalData(f"{failure}; pass weights_only=True to load them")
+    if isinstance(failure, MemoryAllocationFailed) and opt.algorithm == "sgd":
+        cause = f"{medium.name} has momentum, which needs room; pass momentum= to SGD, or a budget"
+        failure.args = (f"{failure}. {cause}",)
     if error.reason not in (lib.FSTEP_OTHER_SHAPE, lib.FSTEP_OTHER_IN_CHECKPOINT):
         return failure
     saved = Reader(medium).checkpoint(placeholder)
     if error.reason == lib.FSTEP_OTHER_SHAPE:
         there = (saved.params | saved.frozen)[subject]
         here = {**opt.params, **frozen_arrays(opt.frozen)}[subject]
-        detail = f"{there.dtype} {there.shape}, not {here.dtype} {here.shape}"
+        theirs, ours = dtype_name(there.dtype), dtype_name(here.dtype)
+        detail = f"{theirs} {there.shape}, not {ours} {here.shape}"
+        if theirs.endswith("float16") and ours == "float32":
+            detail += "; `firmstep convert --float32` widens it"
     else:
         detail = {
             "the algorithm": f"{saved.algorithm}, not {opt.algorithm}",

@@ -65,7 +65,8 @@ def refusal(error: Any, name: str = THE_FILE) -> Error | OSError:
         return OSError(ffi.errno, os.strerror(ffi.errno))
     if error.reason == lib.FSTEP_NOT_A_CHECKPOINT:
         return InvalidExternalData(
-            f"{name} is not a firmstep checkpoint; `firmstep convert` takes other formats"
+            f"{name} is not a firmstep checkpoint. Plain safetensors need load(..., "
+            "weights_only=True), and `firmstep convert` takes ONNX Runtime's"
         )
     if text(error.subject) == THE_FILE:
         return exception_for(error, lambda *_: name)

@@ -1,6 +1,8 @@
 """A checkpoint in memory, apart from any optimizer or file format."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,12 @@ STATE_DTYPES = {
     "bfloat16": lib.FSTEP_BFLOAT16,
     "int8": lib.FSTEP_INT8,
 }
+
+
+class Parameters(dict[str, Array]):
+    """A model's trainable tensors. An optimizer that is built from them takes `frozen` too."""
+
+    frozen: Mapping[str, Array] = MappingProxyType({})
 
 
 @dataclass(kw_only=True, eq=False)
@@ -109,3 +117,11 @@ class Checkpoint:
                     f"not {moment.dtype} of shape {moment.shape}"
                 )
         return moments
+
+
+def check_checkpoint(value: object) -> None:
+    if not isinstance(value, Checkpoint):
+        raise InvalidArgument(
+            "expected a Checkpoint, as from opt.checkpoint() or load_checkpoint(path), "
+            f"not {type(value).__name__}"
+        )

@@ -13,7 +13,7 @@ from .._tensors import Array, TensorTable, as_array
 from ..lowlevel import ffi, lib
 from .extras import frozen_arrays, property_arrays
 from .media import call, save_to_file
-from .model import ALGORITHM_IDS, STATE_DTYPES, Checkpoint, GroupRecord
+from .model import ALGORITHM_IDS, STATE_DTYPES, Checkpoint, GroupRecord, check_checkpoint
 
 _NO_VALUES = np.empty((), np.float32)  # a group's record has only a name
 
@@ -27,6 +27,7 @@ class Records:
     """An fstep_summary and an array of fstep_record, and all that they point at."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
+        check_checkpoint(checkpoint)
         if checkpoint.nominal:
             raise InvalidArgument("a nominal checkpoint has no values, so it cannot be saved")
         self._checkpoint = checkpoint
@@ -62,6 +63,8 @@ class Records:
     def _add_group(self, group: GroupRecord) -> None:
         if group.settings is not None and self._checkpoint.algorithm is None:
             raise InvalidArgument(f"group {group.name!r} has settings, but there is no algorithm")
+        if "lr" in (group.settings or {}):
+            raise InvalidArgument(f"set the lr and initial_lr of {group.name!r}, not its settings")
         algorithm = ALGORITHMS[self._checkpoint.algorithm or "sgd"]
         lr = 0.0 if group.lr is None else number("lr", group.lr)
         for rate in (lr, group.initial_lr):  # the last stays in `hyper`

@@ -47,7 +47,10 @@ class Session:
         self._sum: Accumulator | None = None
         self._epochs_run = 0
         self._follow_optimizer()
-        optimizer.frozen.update(getattr(module, "buffers", {}))  # so that checkpoints hold them
+        for name, buffer in getattr(module, "buffers", {}).items():
+            if name in optimizer.frozen:  # from a load that came before this session
+                as_array(buffer, "buffer", name)[...] = optimizer.frozen[name]
+            optimizer.frozen[name] = buffer  # so that checkpoints hold it
 
     def _follow_optimizer(self) -> None:
         """Called again whenever the optimizer has gained parameters."""

@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from .. import ort
 from .._checkpoint.model import Checkpoint
+from .._checkpoint.plain import is_plain, is_safetensors, load_weights, save_weights
 from .._checkpoint.reading import load_checkpoint, outline_checkpoint
 from .._checkpoint.writing import save_checkpoint
+from .._source import Malformed, Source, opened
+from ..ort import _load
 from ..ort._flatbuffer import identifier
 from ..ort._schema import IDENTIFIER
-from ..ort._source import Malformed, opened
-from ._weights import is_safetensors, load_weights, save_weights
-
-_OUR_OPENING = b'{"__firmstep__.manifest"'
 
 
 class Format(NamedTuple):
@@ -32,7 +31,10 @@ FORMATS = {
         save_checkpoint,
     ),
     "ort": Format(
-        "ONNX Runtime checkpoint", ort.load_checkpoint, ort.load_checkpoint, ort.save_checkpoint
+        "ONNX Runtime checkpoint",
+        ort.load_checkpoint,
+        _load.outline_checkpoint,
+        ort.save_checkpoint,
     ),
     "safetensors": Format(
         "safetensors weights", load_weights, partial(load_weights, values=False), save_weights
@@ -40,12 +42,26 @@ FORMATS = {
 }
 
 
-def format_of(path: str) -> str:
+def recognise(source: Source) -> str | None:
     """By the file's first bytes."""
+    if identifier(source) == IDENTIFIER:
+        return "ort"
+    if is_safetensors(source):
+        return "safetensors" if is_plain(source) else "firmstep"
+    return None
+
+
+def refuse_archive(source: Source) -> None:
+    if source.peek(0, min(4, source.size)) == b"PK\3\4":
+        raise Malformed(
+            "is a zip archive, as from torch.save or numpy.savez, and neither a checkpoint nor "
+            "safetensors; save its tensors with the safetensors library"
+        )
+
+
+def format_of(path: str) -> str:
     with opened(path) as source:
-        if identifier(source) == IDENTIFIER:
-            return "ort"
-        if not is_safetensors(source):
-            raise Malformed("is neither a firmstep or ONNX Runtime checkpoint nor safetensors")
-        opening = source.peek(8, min(len(_OUR_OPENING), source.size - 8))
-        return "firmstep" if opening == _OUR_OPENING else "safetensors"
+        refuse_archive(source)
+        if kind := recognise(source):
+            return kind
+        raise Malformed("is neither a firmstep or ONNX Runtime checkpoint nor safetensors")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..ort._source import Malformed, Source
+from .._source import Malformed, Source
+from ..ort._graph import trained_inputs
 
 # Field numbers, from onnx.proto.
 _MODEL_GRAPH = 7
@@ -18,7 +19,6 @@ _SHAPE_DIM, _DIM_VALUE = 1, 1
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 
-_GRADIENT_SUFFIX = "_grad.accumulation.buffer"
 _UNKNOWN = "is not a safetensors, ONNX or checkpoint file, or is damaged"
 
 
@@ -32,7 +32,7 @@ def onnx_tensors(source: Source) -> list[OnnxTensor]:
     """The initializers; or, of ONNX Runtime's training graph, the inputs that have gradients."""
     graph = _Message(source, 0, source.size).child(_MODEL_GRAPH)
     inputs = {value.text(_VALUE_NAME): value for value in graph.children(_GRAPH_INPUT)}
-    if trained := [name for name in inputs if name + _GRADIENT_SUFFIX in inputs]:
+    if trained := trained_inputs(inputs):
         return [_input(name, inputs[name]) for name in trained]
     return [
         OnnxTensor(

@@ -3,13 +3,20 @@
 import argparse
 import os
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from .._checkpoint.model import Checkpoint
+from .._checkpoint.plain import widen
 from .._errors import InvalidArgument
 from .._files import expand
 from .._settings import CODECS
-from ._formats import FORMATS, format_of
+from .._source import opened
+from .._tensors import dtype_name
+from ._formats import FORMATS, format_of, recognise
+
+_BY_EXTENSION = {".safetensors": "safetensors", ".ckpt": "ort", ".ort": "ort"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,18 +25,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to",
         choices=FORMATS,
-        help="by default, safetensors for an OUT that ends in .safetensors, ort for a firmstep IN "
-        "and an OUT that ends in .ckpt or .ort or has no extension, and otherwise firmstep",
+        help="by default, safetensors for an OUT that ends in .safetensors, ort for one "
+        "that ends in .ckpt or .ort, and otherwise, or if IN is that already, firmstep; "
+        "a firmstep IN and an OUT without an extension give ort",
     )
     parser.add_argument("--state-dtype", choices=CODECS, help="round or widen the moments")
     parser.add_argument("--weights-only", action="store_true", help="leave the optimizer out")
+    parser.add_argument("--float32", action="store_true", help="widen 16-bit floats, to train them")
 
 
 def _default_target(source: str, output: str) -> str:
     extension = os.path.splitext(output)[1].lower()
-    if extension == ".safetensors" and source != "safetensors":
-        return "safetensors"
-    return "ort" if source == "firmstep" and extension in (".ckpt", ".ort", "") else "firmstep"
+    if not extension:  # as ONNX Runtime names its own
+        return "ort" if source == "firmstep" else "firmstep"
+    named = _BY_EXTENSION.get(extension, "firmstep")
+    return "firmstep" if named == source else named
 
 
 def _target(args: argparse.Namespace, source: str) -> str:
@@ -42,23 +52,53 @@ def _target(args: argparse.Namespace, source: str) -> str:
         raise InvalidArgument(
             f"IN and OUT are the same file, {args.output}; only --state-dtype works in place"
         )
+    if not args.to and os.path.isfile(output):
+        # Such as the second shard that a shell pattern matches.
+        with opened(output) as old:
+            if (kind := recognise(old)) not in (None, target):
+                raise InvalidArgument(
+                    f"{args.output} exists, and is of another format ({kind}); "
+                    f"give --to {target} to replace it"
+                )
     return str(target)
+
+
+def _widened(checkpoint: Checkpoint, source: str) -> Checkpoint:
+    """Only a plain file's tensors become parameters: a checkpoint says what is frozen."""
+    frozen = {name: widen(array) for name, array in checkpoint.frozen.items()}
+    if source != "safetensors":
+        return replace(checkpoint, frozen=frozen)
+    params = {name: frozen.pop(name) for name in [*frozen] if frozen[name].dtype == "float32"}
+    return replace(checkpoint, params=checkpoint.params | params, frozen=frozen)
+
+
+def _notes(checkpoint: Checkpoint, source: str, target: str) -> Iterator[str]:
+    """What changes its meaning on the way to or from plain weights."""
+    frozen = [dtype_name(array.dtype) for array in checkpoint.frozen.values()]
+    if source == "safetensors" != target and any(name.endswith("float16") for name in frozen):
+        yield "16-bit floats are stored as frozen tensors; --float32 makes them parameters"
+    if target == "safetensors" and "float32" in frozen:
+        yield "plain weights do not record which tensors are frozen"
+    if target == "safetensors" and not all(type(v) is str for v in checkpoint.properties.values()):
+        yield "the properties become text"
 
 
 def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     source = format_of(args.input)
     target = _target(args, source)
-    checkpoint = FORMATS[source].load(args.input)
     notes = []
-    if checkpoint.groups and (args.weights_only or target == "safetensors"):
-        checkpoint = replace(checkpoint, groups=[], algorithm=None, max_grad_norm=None)
-        notes.append("the optimizer's state and settings are left out")
-    if args.state_dtype:
-        checkpoint = checkpoint.with_state_dtype(args.state_dtype)
     with warnings.catch_warnings(record=True) as losses:
         warnings.simplefilter("always")
+        checkpoint = FORMATS[source].load(args.input)
+        if checkpoint.groups and (args.weights_only or target == "safetensors"):
+            checkpoint = replace(checkpoint, groups=[], algorithm=None, max_grad_norm=None)
+            notes.append("the optimizer's state and settings are left out")
+        if args.float32:
+            checkpoint = _widened(checkpoint, source)
+        if args.state_dtype:
+            checkpoint = checkpoint.with_state_dtype(args.state_dtype)
         FORMATS[target].save(checkpoint, args.output)
-    notes += [str(loss.message) for loss in losses]
+    notes += [*_notes(checkpoint, source, target), *dict.fromkeys(str(w.message) for w in losses)]
     data = {"input": args.input, "output": args.output, "from": source, "to": target}
     line = f"{args.input} ({FORMATS[source].title}) -> {args.output} ({FORMATS[target].title})"
     return {**data, "notes": notes}, "\n".join([line, *(f"note: {note}" for note in notes)])

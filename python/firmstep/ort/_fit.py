@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._checkpoint.model import Checkpoint, GroupRecord, Property
+from .._checkpoint.model import Checkpoint, GroupRecord, Property, check_checkpoint
 from .._errors import InvalidArgument
 from .._schedules import LinearSchedule
 from .._settings import number
-from .._tensors import Array, as_array, encode_name
+from .._tensors import Array, as_array, dtype_name, encode_name
 from ..lowlevel import lib
 from . import _schema as schema
 
@@ -27,10 +27,7 @@ def fit(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
 
     Raises if a run could not go on from it in the same way, or if a value has no place in it.
     """
-    if not isinstance(checkpoint, Checkpoint):
-        raise InvalidArgument(
-            f"expected a Checkpoint, such as opt.checkpoint(), not {type(checkpoint).__name__}"
-        )
+    check_checkpoint(checkpoint)
     if both := checkpoint.params.keys() & checkpoint.frozen.keys():
         raise InvalidArgument(f"{min(both)!r} is both trainable and frozen")
     properties = {_name(key): _property(key, value) for key, value in checkpoint.properties.items()}
@@ -59,7 +56,10 @@ def _tensor(name: str, value: Any, trainable: bool) -> Array:
     if trainable and array.dtype != np.float32:
         raise InvalidArgument(f"parameter {name!r} must be float32, not {array.dtype}")
     if array.dtype not in schema.DTYPES.values() or array.dtype == np.float16:
-        raise InvalidArgument(f"ONNX Runtime cannot load {name!r}, which is {array.dtype}")
+        raise InvalidArgument(
+            f"ONNX Runtime cannot load {name!r}, which is {dtype_name(array.dtype)}; "
+            "`firmstep convert --float32` widens 16-bit floats"
+        )
     if array.ndim > lib.FSTEP_MAX_RANK:
         raise InvalidArgument(f"{name!r} has more than {lib.FSTEP_MAX_RANK} dimensions")
     return array

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from ._source import MAX_FILE_BYTES, Malformed, Source
+from .._source import MAX_FILE_BYTES, Malformed, Source
 
 
 def identifier(source: Source) -> bytes:

@@ -1,10 +1,10 @@
 """Reads graphs, in ONNX's format (.onnx) or ONNX Runtime's own (.ort)."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from .._source import MAX_FILE_BYTES, Malformed, Source
 from ._flatbuffer import Table, identifier, root
-from ._source import MAX_FILE_BYTES, Malformed, Source
 
 _FLOAT, _INT, _STRING = 1, 2, 3  # attribute types, the same in both formats
 _MAX_ITEMS = 10_000_000
@@ -30,6 +30,11 @@ class Graph(NamedTuple):
     inputs: dict[str, Input]
     data_files: set[str]
     """Where its tensors' external data lies, relative to the graph's folder."""
+
+
+def trained_inputs(inputs: Collection[str]) -> list[str]:
+    """A training graph has a gradient buffer for each of them."""
+    return [name for name in inputs if f"{name}_grad.accumulation.buffer" in inputs]
 
 
 def read_graph(source: Source) -> Graph:

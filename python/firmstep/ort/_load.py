@@ -8,15 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._checkpoint.model import Checkpoint, GroupRecord, Property
+from .._checkpoint.model import Checkpoint, GroupRecord, Parameters, Property
 from .._files import FilePath, expand
+from .._source import Malformed, Source, check_beside, opened
 from .._tensors import Array
 from ..lowlevel import lib
 from . import _schema as schema
 from ._fit import DataLossWarning
 from ._flatbuffer import Table, identifier, root
 from ._schema import Entry, Group, ModuleState, Properties, Root, State, Tensor
-from ._source import Malformed, Source, check_beside, opened
 
 T = TypeVar("T")
 
@@ -26,7 +26,15 @@ def load_checkpoint(path: FilePath) -> Checkpoint:
 
     The file has no hyperparameters and no current rate, so those of its groups are None.
     """
-    path = expand(path)
+    return _load(expand(path), values=True)
+
+
+def outline_checkpoint(path: FilePath) -> Checkpoint:
+    """A checkpoint whose tensors have their shapes and dtypes, but not their values."""
+    return _load(expand(path), values=False)
+
+
+def _load(path: str, values: bool) -> Checkpoint:
     with ExitStack() as stack:
 
         def open_data() -> Source:
@@ -34,25 +42,31 @@ def load_checkpoint(path: FilePath) -> Checkpoint:
             return stack.enter_context(opened(path + schema.DATA_SUFFIX))
 
         with opened(path) as source:
-            return read_checkpoint(source, open_data)
+            return read_checkpoint(source, open_data, values)
 
 
-def read_checkpoint(source: Source, open_data: Callable[[], Source]) -> Checkpoint:
+def read_checkpoint(
+    source: Source, open_data: Callable[[], Source], values: bool = True
+) -> Checkpoint:
     if identifier(source) != schema.IDENTIFIER:
-        raise Malformed("is not an ONNX Runtime checkpoint")
+        raise Malformed("is not an ONNX Runtime checkpoint; `firmstep inspect` tells what it is")
     top = root(source)
     if (version := top.scalar(Root.VERSION, "i")) != schema.VERSION:
         raise Malformed(f"has format version {version}; firmstep reads version {schema.VERSION}")
     module = top.table(Root.MODULE)
     if module is None:
         raise Malformed("is damaged: it has no module state")
-    reader = _Reader(module, open_data() if module.scalar(ModuleState.EXTERNAL, "?") else None)
+    data = open_data() if module.scalar(ModuleState.EXTERNAL, "?") else None
+    reader = _Reader(module, data, values)
     groups = _by_name(top, Root.GROUPS, "groups", reader.group)
     stated = {name for group in groups.values() for name in group.state}
     if stated and (missing := reader.params.keys() - stated):
         raise Malformed(f"has optimizer state, but none for {min(missing)!r}")
+    params = Parameters(reader.params)
+    if not reader.nominal:
+        params.frozen = reader.frozen
     return Checkpoint(
-        params=reader.params,
+        params=params,
         frozen=reader.frozen,
         groups=sorted(groups.values(), key=lambda group: group.name != schema.GROUP),
         properties=_properties(top.table(Root.PROPERTIES)),
@@ -79,8 +93,8 @@ def _by_name(
 
 
 class _Reader:
-    def __init__(self, module: Table, data: Source | None) -> None:
-        self._data = data
+    def __init__(self, module: Table, data: Source | None, values: bool) -> None:
+        self._data, self._values = data, values
         self.nominal: bool = module.scalar(ModuleState.NOMINAL, "?", False)
         self.algorithm: str | None = None
         self.params = _by_name(module, ModuleState.TRAINABLE, "tensors", self._tensor)
@@ -104,13 +118,13 @@ class _Reader:
         offset, count = table.span(Tensor.RAW_DATA)
         if count != math.prod(shape) * dtype.itemsize:
             raise Malformed(f"has {count:,} bytes for {name!r}, a {dtype} tensor of shape {shape}")
-        return table.source.array(offset, shape, dtype)
+        return table.source.array(offset, shape, dtype, self._values)
 
     def _external(self, name: str, offset: int, shape: tuple[int, ...], dtype: Any) -> Array:
         if self._data is None:
             raise Malformed(f"is damaged: it has no external data, yet says {name!r} lies there")
         try:
-            return self._data.array(offset, shape, dtype)
+            return self._data.array(offset, shape, dtype, self._values)
         except Malformed as fault:
             raise Malformed(
                 f"has {name!r} in its {schema.DATA_SUFFIX} file, which {fault}"
@@ -150,7 +164,7 @@ class _Reader:
                 )
             if ours:
                 yield ours, moment
-            elif moment.view(np.uint32).any():  # as floats, a signalling NaN would trap
+            elif self._values and moment.view(np.uint32).any():  # a signalling NaN could trap
                 message = f"{theirs} is not zero, but ONNX Runtime's SGD ignores it; it is left out"
                 warnings.warn(message, DataLossWarning, stacklevel=1)
 

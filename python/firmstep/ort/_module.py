@@ -9,20 +9,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .._checkpoint.model import Checkpoint
+from .._checkpoint.model import Checkpoint, Parameters
 from .._errors import InvalidArgument, InvalidExternalData
 from .._files import FilePath, expand
+from .._source import check_beside, opened
 from .._tensors import Array, as_array
 from . import _schema as schema
-from ._graph import Graph, Input, read_graph
+from ._graph import Graph, Input, read_graph, trained_inputs
 from ._load import load_checkpoint
 from ._save import save_checkpoint
-from ._source import check_beside, opened
 
-_GRADIENT = "_grad.accumulation.buffer"
 _RESET = "lazy_reset_grad"
 
 Weights = FilePath | Checkpoint | Mapping[str, Any]
+
+
+class _Views(Parameters):
+    def __setitem__(self, name: str, value: Array) -> None:
+        if value is not self.get(name):  # `-=` ends by assigning the same array
+            raise TypeError(f"ONNX Runtime would not see it; write parameters[{name!r}][...] = x")
 
 
 class Module:
@@ -50,9 +55,10 @@ class Module:
         checkpoint = _match(self._path, graph, _arrays(weights))
         state = self._start(checkpoint, session_options)
         live = dict(state.parameters)
-        self.parameters = MappingProxyType({name: live[name].data for name in checkpoint.params})
-        self.gradients = MappingProxyType({name: live[name].grad for name in checkpoint.params})
         self.frozen = MappingProxyType({name: live[name].data for name in checkpoint.frozen})
+        self.parameters = _Views({name: live[name].data for name in checkpoint.params})
+        self.parameters.frozen = self.frozen
+        self.gradients = MappingProxyType({name: live[name].grad for name in checkpoint.params})
         statistics = {
             name for n in graph.nodes if "BatchNorm" in n.op_type for name in n.inputs[3:5]
         }
@@ -147,7 +153,7 @@ def _arrays(weights: Weights) -> Mapping[str, Any]:
 
 def _match(path: str, graph: Graph, weights: Mapping[str, Any]) -> Checkpoint:
     """The graph decides what is trainable. ONNX Runtime would find a mismatch late, or never."""
-    trainable = [name for name in graph.inputs if name + _GRADIENT in graph.inputs]
+    trainable = trained_inputs(graph.inputs)
     if not trainable or _RESET not in graph.inputs:
         raise InvalidExternalData(f"{path} is not a training graph: it has no gradient buffers")
     if missing := [name for name in trainable if name not in weights]:

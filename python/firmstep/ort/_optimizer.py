@@ -7,9 +7,9 @@ import numpy as np
 
 from .._algorithms import SGD, AdamW
 from .._files import FilePath
+from .._source import Malformed, opened
 from .._tensors import Tensors
 from ._graph import Node, read_graph
-from ._source import Malformed, opened
 
 _MAX_BYTES = 2**18  # real ones hold no tensors, and have a few kilobytes at most
 _DOMAIN = "com.microsoft"

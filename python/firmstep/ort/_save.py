@@ -11,11 +11,11 @@ import numpy as np
 from .._checkpoint.model import Checkpoint, GroupRecord, Property
 from .._errors import InvalidArgument
 from .._files import FilePath, expand, replacing
+from .._source import check_beside
 from .._tensors import Array
 from . import _schema as schema
 from ._fit import DataLossWarning, fit
 from ._schema import Entry, Group, ModuleState, Properties, Root, State, Tensor
-from ._source import check_beside
 
 _MAX_INLINE_BYTES = 1800 * 2**20  # where ONNX Runtime switches too; a FlatBuffer ends at 2 GiB
 _TABLE_BYTES = 1200  # the most that a tensor's name and shape take

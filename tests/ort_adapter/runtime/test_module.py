@@ -197,3 +197,15 @@ def test_running_statistics_are_the_buffers(tmp_path, monkeypatch):
     x = np.arange(8).reshape(4, 2, 1)
     module.forward_backward(x, x)
     np.testing.assert_allclose(module.buffers["mean"], [0.3, 0.4], atol=1e-6)
+
+
+def test_an_optimizer_takes_the_frozen_tensors_unasked():
+    module = ort.Module(FILES / "frozen_training_model.onnx", INITIAL)
+    opt = firmstep.SGD(module.parameters)
+    checkpoint = opt.checkpoint()
+    assert_close(checkpoint.frozen, module.frozen, 0)
+    checkpoint.frozen["fc1.bias"][...] = 7
+    opt.restore(checkpoint)
+    assert (module.frozen["fc1.bias"] == 7).all()
+    with pytest.raises(TypeError, match="would not see it"):
+        module.parameters["fc2.bias"] = module.parameters["fc2.bias"] + 1

@@ -33,7 +33,7 @@ def train_in_onnx_runtime(name, source, steps, target):
 def train_in_firmstep(name, source, steps, target, **options):
     trace, checkpoint = Trace(name), ort.load_checkpoint(source)
     module = ort.Module(training_graph(name), checkpoint)
-    opt = trace.optimizer(module.parameters, frozen=module.frozen)
+    opt = trace.optimizer(module.parameters)
     opt.restore(checkpoint)
     session = firmstep.Session(module, opt)
     for index in steps:

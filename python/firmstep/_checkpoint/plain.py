@@ -1,19 +1,19 @@
 """Plain safetensors files. Their own library's NumPy side can read no bfloat16."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._checkpoint.model import Checkpoint
-from .._checkpoint.reading import placeholder
 from .._errors import InvalidArgument
 from .._files import replacing
 from .._settings import key_of
-from .._tensors import BFLOAT16
+from .._source import Malformed, Source, opened
+from .._tensors import BFLOAT16, Array
 from ..lowlevel import lib
-from ..ort._source import Malformed, Source, opened
+from .model import Checkpoint
+from .reading import placeholder
 
 DTYPES = {
     "BOOL": np.dtype(bool),
@@ -22,6 +22,8 @@ DTYPES = {
     **{f"{k.upper()}{bits}": np.dtype(f"{k}{bits // 8}") for k in "iu" for bits in (8, 16, 32, 64)},
 }
 _METADATA = "__metadata__"
+_OUR_OPENING = b'{"__firmstep__.manifest"'
+_OUR_TENSORS = {"__firmstep__.manifest", "__firmstep__.checksums"}
 
 
 class Listed(NamedTuple):
@@ -39,6 +41,13 @@ def is_safetensors(source: Source) -> bool:
     return source.size > 8 and source.peek(4, 5) == b"\0\0\0\0{"
 
 
+def is_plain(source: Source) -> bool:
+    """Safetensors, but not one of our checkpoints."""
+    if not is_safetensors(source):
+        return False
+    return source.peek(8, min(len(_OUR_OPENING), source.size - 8)) != _OUR_OPENING
+
+
 def read_header(source: Source) -> tuple[Any, Iterator[Listed]]:
     """The metadata, and the tensors."""
     length = int.from_bytes(source.peek(0, 8), "little")
@@ -48,6 +57,8 @@ def read_header(source: Source) -> tuple[Any, Iterator[Listed]]:
         header = json.loads(source.read(8, length).decode())
     except (ValueError, RecursionError):
         raise Malformed("is damaged: its safetensors header is not JSON") from None
+    if header.keys() & _OUR_TENSORS:  # its moments must not pass for weights
+        raise Malformed("is a firmstep checkpoint that is corrupt, or that another tool rewrote")
     metadata = header.pop(_METADATA, None)
     return metadata, (_listed(name, fields, 8 + length) for name, fields in header.items())
 
@@ -59,6 +70,15 @@ def _listed(name: str, fields: Any, start: int) -> Listed:
         ):
             return Listed(name, dtype, tuple(shape), start + begin, start + end)
     raise Malformed(f"is damaged: {name!r} has no valid dtype, shape and offsets")
+
+
+def widen(array: Array) -> Array:
+    """Float32 for a 16-bit float, which is exact. Any other array stays as it is."""
+    if array.dtype == BFLOAT16:
+        bits = array.view(np.uint16).astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+    return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
 def load_weights(path: str, *, values: bool = True) -> Checkpoint:
@@ -77,9 +97,16 @@ def load_weights(path: str, *, values: bool = True) -> Checkpoint:
                 raise Malformed(f"is damaged: {name!r} has an absurd shape") from None
             if array.nbytes != end - begin or end > source.size:
                 raise Malformed(f"is truncated or damaged: {name!r} is not where its header says")
-            array = source.array(begin, shape, array.dtype) if values else array
+            array = source.array(begin, shape, array.dtype, values)
             (found.params if dtype == "F32" else found.frozen)[name] = array
     return found
+
+
+def weights_for(path: str, trained: Container[str]) -> Checkpoint:
+    """A plain file does not say what is trained, so all is frozen. `trained` is widened."""
+    found = load_weights(path)
+    tensors = found.params | found.frozen
+    return Checkpoint(frozen={k: widen(v) if k in trained else v for k, v in tensors.items()})
 
 
 def save_weights(checkpoint: Checkpoint, path: str) -> None:

@@ -10,9 +10,10 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .._errors import InvalidExternalData
-from .._files import FilePath, expand, reading
-from .._tensors import Array
+from ._checkpoint.reading import placeholder
+from ._errors import InvalidExternalData
+from ._files import FilePath, expand, reading
+from ._tensors import Array
 
 MAX_FILE_BYTES = 2**31 - 1
 """The limit of both FlatBuffers and protobuf."""
@@ -44,10 +45,14 @@ class Source:
         self._spend(offset, count)
         return self.peek(offset, count)
 
-    def array(self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """A new array, from little-endian bytes."""
+    def array(
+        self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], values: bool
+    ) -> Array:
+        """A new array, from little-endian bytes. Without `values`, only its place is checked."""
         count = math.prod(shape) * dtype.itemsize
         self._spend(offset, count)
+        if not values:
+            return placeholder(offset, dtype, shape)
         data = np.empty(count, np.uint8)
         _check_complete(self._file.readinto(data), count)  # type: ignore[attr-defined]
         return data.view(dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)
