@@ -45,7 +45,7 @@ if(FIRMSTEP_INSTALL)
     install(TARGETS ${targets} EXPORT firmstep)
     install(DIRECTORY include/ TYPE INCLUDE)
     if(FIRMSTEP_HOST)
-        install(DIRECTORY host/ TYPE INCLUDE FILES_MATCHING PATTERN *.h)
+        install(DIRECTORY host/ TYPE INCLUDE FILES_MATCHING PATTERN firmstep_*.h)
     endif()
     install(EXPORT firmstep NAMESPACE firmstep:: FILE firmstepConfig.cmake
         DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/firmstep)

@@ -1,6 +1,7 @@
 #define _GNU_SOURCE
 
 #include "firmstep_threads.h"
+#include "stretch.h"
 
 #include <fenv.h>
 #include <pthread.h>
@@ -17,11 +18,8 @@ enum {
     SPIN_NANOSECONDS = 100000 /* bridges the two passes of a step; about the cost of a wake-up */
 };
 
-/* Each thread has its own stretch of the tasks, so that it meets the same data at every step, in
- * its own cache. It helps with the others' only when its own is done. */
 typedef struct member {
-    _Alignas(64) atomic_size_t unclaimed;
-    size_t end;
+    stretch tasks;
     fstep_pool *pool;
     pthread_t thread;
 } member;
@@ -47,15 +45,11 @@ static void take_tasks(fstep_pool *pool, size_t self) {
     for (size_t turn = 0; turn < pool->threads; ++turn) {
         member *owner = &pool->members[(self + turn) % pool->threads];
         size_t done = 0;
-        for (size_t left = owner->unclaimed; left;) {
-            if (atomic_compare_exchange_weak(&owner->unclaimed, &left, left - 1)) {
-                if (self && !done) {
-                    fesetenv(&pool->float_mode); /* round and flush as the caller does */
-                }
-                pool->task(pool->argument, owner->end - left);
-                ++done;
-                left = owner->unclaimed;
+        for (size_t index; claim_task(&owner->tasks, &index); ++done) {
+            if (self && !done) {
+                fesetenv(&pool->float_mode); /* round and flush as the caller does */
             }
+            pool->task(pool->argument, index);
         }
         if (done) {
             pool->unfinished -= done;
@@ -172,9 +166,7 @@ void fstep_pool_for(void *context, fstep_task task, void *argument, size_t count
     fegetenv(&pool->float_mode);
     pool->unfinished = count;
     for (size_t i = 0; i < pool->threads; ++i) {
-        member *owner = &pool->members[i];
-        owner->end = count * (i + 1) / pool->threads;
-        owner->unclaimed = owner->end - count * i / pool->threads;
+        deal_tasks(&pool->members[i].tasks, i, pool->threads, count);
     }
     wake_workers(pool);
     /* The caller works too, and waits for tasks, never for a worker that is slow to wake. */
