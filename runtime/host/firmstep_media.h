@@ -12,9 +12,20 @@ extern "C" {
 
 /* The caller adds a buffer; 512 KiB is quickest. */
 
+/* A checkpoint is read in two places at once, often a few bytes at a time. Each has a window, which
+ * saves a system call for every such read. Set `descriptor`, and zero the rest. */
+typedef struct fstep_file {
+    int descriptor;
+    bool busy, latest;
+    struct fstep_file_window {
+        size_t offset, size;
+        unsigned char bytes[8192];
+    } windows[2];
+} fstep_file;
+
 /* `size` is the file's, or for a save the most that it may reach. After a failure errno has the
  * cause. Nothing is synced: that and a rename are the caller's part. */
-fstep_medium fstep_file_medium(int descriptor, size_t size);
+fstep_medium fstep_file_medium(fstep_file *file, size_t size);
 fstep_medium fstep_memory_medium(void *memory, size_t size);
 
 /* cdef: end */

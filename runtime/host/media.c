@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#define SMALL_READ 2048
 #define WRITE_BEHIND ((size_t)4 << 20)
 
 /* Moves past what one read or write did. False if there is no point in going on. */
@@ -18,24 +19,52 @@ static bool advance(ssize_t result, size_t *done) {
     return result > 0 || errno == EINTR;
 }
 
+static bool holds(const struct fstep_file_window *window, size_t offset, size_t size) {
+    return offset >= window->offset && offset + size <= window->offset + window->size;
+}
+
+/* False if the bytes are for a plain read to fetch, or to fail on. */
+static bool read_by_window(fstep_file *file, size_t offset, void *data, size_t size) {
+    file->latest ^= !holds(&file->windows[file->latest], offset, size);
+    struct fstep_file_window *window = &file->windows[file->latest];
+    if (!holds(window, offset, size)) {
+        const ssize_t got =
+            pread(file->descriptor, window->bytes, sizeof window->bytes, (off_t)offset);
+        window->offset = offset;
+        window->size = got > 0 ? (size_t)got : 0;
+    }
+    if (!holds(window, offset, size)) {
+        return false;
+    }
+    memcpy(data, window->bytes + (offset - window->offset), size);
+    return true;
+}
+
 static bool read_file(void *context, size_t offset, void *data, size_t size) {
-    const int file = (int)(intptr_t)context;
+    fstep_file *file = context;
     size_t done = 0;
-    while (done < size &&
-           advance(pread(file, (char *)data + done, size - done, (off_t)(offset + done)), &done)) {
+    if (size <= SMALL_READ && !__atomic_test_and_set(&file->busy, __ATOMIC_ACQUIRE)) {
+        done = read_by_window(file, offset, data, size) ? size : 0;
+        __atomic_clear(&file->busy, __ATOMIC_RELEASE);
+    }
+    while (done < size && advance(pread(file->descriptor, (char *)data + done, size - done,
+                                        (off_t)(offset + done)),
+                                  &done)) {
     }
     return done == size;
 }
 
 static bool write_file(void *context, size_t offset, const void *data, size_t size) {
-    const int file = (int)(intptr_t)context;
+    fstep_file *owner = context;
+    owner->windows[0].size = owner->windows[1].size = 0;
+    const int file = owner->descriptor;
     const char *bytes = data;
     size_t done = 0;
     while (done < size &&
            advance(pwrite(file, bytes + done, size - done, (off_t)(offset + done)), &done)) {
     }
-#ifdef SYNC_FILE_RANGE_WRITE /* The disk starts now, which leaves little for the caller's fsync.   \
-                              */
+#ifdef SYNC_FILE_RANGE_WRITE
+    /* The disk starts now, which leaves little for the caller's fsync. */
     const size_t from = offset - offset % WRITE_BEHIND, passed = offset + size - from;
     if (done == size && passed >= WRITE_BEHIND) {
         sync_file_range(file, (off_t)from, (off_t)(passed - passed % WRITE_BEHIND),
@@ -45,8 +74,8 @@ static bool write_file(void *context, size_t offset, const void *data, size_t si
     return done == size;
 }
 
-fstep_medium fstep_file_medium(int descriptor, size_t size) {
-    return (fstep_medium){.context = (void *)(intptr_t)descriptor,
+fstep_medium fstep_file_medium(fstep_file *file, size_t size) {
+    return (fstep_medium){.context = file,
                           .read = read_file,
                           .write = write_file,
                           .size = size,

@@ -1,6 +1,7 @@
 """What goes into a checkpoint comes out again."""
 
 import copy
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -267,3 +268,16 @@ def test_version_1_stays_readable_and_is_what_we_write(path, state_dtype):
     expected.save(path)
     patch(path, 0, "8s", b"firmstep")  # with zlib's CRCs
     assert path.read_bytes() == stored.read_bytes()
+
+
+def test_small_tensors_do_not_each_cost_a_system_call(tmp_path):
+    def reads():
+        return int(re.search(r"syscr: (\d+)", Path("/proc/self/io").read_text())[1])
+
+    shapes = {f"t{index}": (index % 29,) for index in range(2000)} | {"large": (100_001,)}
+    source, opt = trained(shapes=shapes, steps=1), trained(shapes=shapes, steps=0, seed=1)
+    source.save(tmp_path / "c")
+    before = reads()
+    opt.load(tmp_path / "c")
+    assert reads() - before < 500
+    assert outcome(opt) == outcome(source)

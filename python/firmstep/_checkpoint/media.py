@@ -33,7 +33,8 @@ class Medium:
     @classmethod
     def of_file(cls, file: BinaryIO, size: int | None = None) -> "Medium":
         size = os.fstat(file.fileno()).st_size if size is None else size
-        return cls(lib.fstep_file_medium(file.fileno(), size), str(file.name), file)
+        source = ffi.new("fstep_file *", {"descriptor": file.fileno()})
+        return cls(lib.fstep_file_medium(source, size), str(file.name), (file, source))
 
     @classmethod
     def of_array(cls, memory: Array, name: str = THE_FILE) -> "Medium":
