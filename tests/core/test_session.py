@@ -71,6 +71,20 @@ def test_accumulated_batches_equal_one_large_batch(budget):
         np.testing.assert_allclose(small.parameters[name], value, atol=1e-6)
 
 
+def test_two_sessions_take_turns_with_the_arenas_one_sum():
+    module, alone = Regression(), Regression()
+    first, reference = session_for(module, 2, budget="4KiB"), session_for(alone, 2)
+    first.train_step(X[:5], Y[:5])
+    second = Session(module, first.optimizer, accumulate=2)
+    with pytest.raises(firmstep.InvalidState, match="flush"):
+        second.train_step(X, Y)
+    first.train_step(X[5:], Y[5:])
+    second.train_step(X, Y)
+    reference.train_step(X[:5], Y[:5])
+    reference.train_step(X[5:], Y[5:])
+    assert module.parameters["w"].tobytes() == alone.parameters["w"].tobytes()
+
+
 def test_the_sum_is_planned_to_the_byte_and_lies_in_the_arena():
     module = Regression()
     need = firmstep.plan(module.parameters, accumulate=2)

@@ -1,17 +1,22 @@
 """The mean of several batches' gradients, kept inside the optimizer's budget."""
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from .._errors import MemoryAllocationFailed
+from .._arena import touch
+from .._errors import InvalidState, MemoryAllocationFailed
 from .._gradients import present
 from .._optimizer import Optimizer
 from .._plan import sum_bytes
 from .._sizes import format_shortfall, format_size
 from .._tensors import Array
 from ..lowlevel import ffi, lib
+
+#: An arena lends one sum, so it has one user at a time.
+_users: "weakref.WeakValueDictionary[int, Accumulator]" = weakref.WeakValueDictionary()
 
 
 class Accumulator:
@@ -24,7 +29,7 @@ class Accumulator:
         self.nbytes = sum_bytes(weights)
         self.in_arena = optimizer._handle.capped
         memory = self._reserve(weights) if self.in_arena else np.empty(weights, np.float32)
-        memory.fill(0)  # has the system hand over its pages now
+        touch(memory.view(np.uint8))
         parts = np.split(memory, np.cumsum([value.size for value in parameters.values()]))
         self._sums = {
             name: part.reshape(value.shape)
@@ -51,6 +56,10 @@ class Accumulator:
         """Refuses what a step would, before NumPy can cast or broadcast it."""
         optimizer = self._optimizer
         with optimizer._handle.lock:
+            user = _users.get(id(optimizer), self)
+            if self.in_arena and user is not self and user.batches:
+                raise InvalidState("another session has batches pending here; flush() it first")
+            _users[id(optimizer)] = self
             table, _alive = optimizer._describe(gradients)
             check = lib.fstep_check_gradients
             optimizer._handle.call(check, table.cdata, table.count, describe=table.describe)
