@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from firmstep.executorch import Module
+from support.pages import ROOT, samples
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples/executorch"
@@ -30,7 +31,7 @@ def run_example(name, folder):
     """In this process, which has already spent seconds importing ExecuTorch."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        runpy.run_path(EXAMPLES / name, run_name="__main__")
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +39,9 @@ def folder(tmp_path_factory):
     """The exported model and its data, and the C++ programs, which compile meanwhile."""
     folder = tmp_path_factory.mktemp("mnist")
     make = "make", f"PYTHON={sys.executable}", f"BUILD={folder}", f"VPATH={HERE}"
-    programs = folder / "train_mnist", folder / "adapter_test"
-    with subprocess.Popen([*make, *programs], cwd=EXAMPLES) as build:
+    programs = folder / "train_mnist", folder / "adapter_test", folder / "page_sample"
+    (folder / "sample.inc").write_text(*samples(ROOT / "docs/executorch.md", "cpp"))
+    with subprocess.Popen([*make, f"CXXFLAGS=-I{folder}", *programs], cwd=EXAMPLES) as build:
         run_example("export_mnist.py", folder)
     assert build.returncode == 0
     return folder
@@ -47,7 +49,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def eager_accuracy(folder):
-    model = runpy.run_path(EXAMPLES / "export_mnist.py")["Net"]()
+    model = runpy.run_path(str(EXAMPLES / "export_mnist.py"))["Net"]()
     Module(folder / "mnist.pte").copy_to(model)
     train, test = (
         [torch.from_numpy(array) for array in np.load(folder / name).values()]
@@ -79,5 +81,6 @@ def test_from_cpp(folder, eager_accuracy):
     assert libraries and not [name for name in libraries if name.startswith(("libpy", "libtorch"))]
 
 
-def test_the_cpp_adapter(folder):
-    assert output_of(folder / "adapter_test", folder=folder) == ""
+@pytest.mark.parametrize("program", ["adapter_test", "page_sample"])
+def test_the_cpp_adapter(folder, program):
+    assert output_of(folder / program, folder=folder) == ""
