@@ -1,16 +1,21 @@
-"""Times save and load beside torch.save (plus fsync) and torch.load of the same AdamW state."""
+"""Times all that reads or writes a checkpoint, beside torch's way with the same AdamW state."""
 
 import argparse
+import contextlib
+import copy
+import io
 import os
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import safetensors.torch
 import torch
 from harness import UNTUNED, WORKLOADS, Shapes, duration, print_table, race, ratio
 
 import firmstep
+from firmstep import cli
 
 
 def resident(field: str) -> int:
@@ -25,6 +30,11 @@ def extra_memory(call: Callable[[], object]) -> str:
     return f"{max(resident('VmHWM') - before, 0) / 2**20:.1f} MiB"
 
 
+def command(*words: object) -> None:
+    with contextlib.redirect_stdout(io.StringIO()):
+        assert cli.main(list(map(str, words))) == 0
+
+
 def compare(name: str, shapes: Shapes, folder: Path) -> list[list[str]]:
     rng = np.random.default_rng(0)
     params = {f"layer.{i}": rng.standard_normal(s, np.float32) for i, s in enumerate(shapes)}
@@ -36,37 +46,70 @@ def compare(name: str, shapes: Shapes, folder: Path) -> list[list[str]]:
         weight.grad = weight + 1
     peer.step()
 
+    ours, theirs, plain = folder / "ours", folder / "peer.pt", folder / "plain.safetensors"
+    state, snapshot = {"model": weights, "optimizer": peer.state_dict()}, opt.checkpoint()
+
     def torch_save() -> None:
-        with open(folder / "peer.pt", "wb") as file:
-            torch.save({"model": weights, "optimizer": peer.state_dict()}, file)
+        with open(theirs, "wb") as file:
+            torch.save(state, file)
             file.flush()
             os.fsync(file.fileno())
 
-    def torch_resume() -> None:
-        saved = torch.load(folder / "peer.pt")
+    def torch_resume(saved: dict) -> None:
         for key, weight in weights.items():
             weight.copy_(saved["model"][key])
         peer.load_state_dict(saved["optimizer"])
 
-    ours = {"save": lambda: opt.save(folder / "ours"), "load": lambda: opt.load(folder / "ours")}
-    memory = {job: extra_memory(call) for job, call in ours.items()}
-    times = race({"save": ours["save"], "torch.save + fsync": torch_save}, rounds=3)
-    times |= race(
-        {
-            "load": ours["load"],
-            "torch.load": lambda: torch.load(folder / "peer.pt"),
-            "torch.load + load_state_dict": torch_resume,
-        },
-        rounds=3,
-    )
+    def torch_restore() -> None:  # load_state_dict alone would share the snapshot's moments
+        torch_resume({**torch_snapshot, "optimizer": copy.deepcopy(torch_snapshot["optimizer"])})
+
+    def torch_convert() -> None:
+        safetensors.torch.save_file(torch.load(theirs)["model"], plain)
+        with open(plain) as file:
+            os.fsync(file.fileno())
+
+    torch_snapshot = copy.deepcopy(state)
+    jobs = {
+        "save": (lambda: opt.save(ours), {"torch.save + fsync": torch_save}),
+        "load": (
+            lambda: opt.load(ours),
+            {
+                "torch.load": lambda: torch.load(theirs),
+                "torch.load + load_state_dict": lambda: torch_resume(torch.load(theirs)),
+            },
+        ),
+        "checkpoint": (opt.checkpoint, {"deepcopy": lambda: copy.deepcopy(state)}),
+        "restore": (lambda: opt.restore(snapshot), {"deepcopy + load_state_dict": torch_restore}),
+        "inspect": (lambda: command("inspect", ours), {"torch.load": lambda: torch.load(theirs)}),
+        "convert": (
+            lambda: command("convert", ours, plain),
+            {"torch.load + save_file + fsync": torch_convert},
+        ),
+    }
     label = f"{name}, {sum(value.size for value in params.values()):,} weights"
     rows = []
-    for rival in (key for key in times if key not in ours):
-        job = "save" if "save" in rival else "load"
-        mine, theirs = times[job], times[rival]
-        figures = duration(mine), rival, duration(theirs), ratio(theirs, mine, 2), memory[job]
-        rows.append([label, job, *figures])
+    for job, (call, rivals) in jobs.items():
+        memory, times = extra_memory(call), race({job: call, **rivals}, rounds=3)
+        for rival in rivals:
+            gain = ratio(times[rival], times[job], 2 if job in ("save", "load") else 1)
+            rows.append(
+                [label, job, duration(times[job]), rival, duration(times[rival]), gain, memory]
+            )
     return rows
+
+
+def many_tensors(folder: Path) -> list[list[str]]:
+    """Without torch, which would take minutes."""
+    opt = firmstep.AdamW({f"layer.{i}": np.ones((4, 4), np.float32) for i in range(100_000)})
+    opt.step({name: value + 1 for name, value in opt.params.items()})
+    path, snapshot = folder / "many", opt.checkpoint()
+    jobs = {
+        "save": lambda: opt.save(path),
+        "load": lambda: opt.load(path),
+        "checkpoint": opt.checkpoint,
+        "restore": lambda: opt.restore(snapshot),
+    }
+    return [[job, duration(seconds)] for job, seconds in race(jobs, rounds=1).items()]
 
 
 def main() -> None:
@@ -77,8 +120,10 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         rows = [row for name in args.models for row in compare(name, shapes[name], Path(folder))]
+        many = many_tensors(Path(folder))
     header = ["Model", "Job", "firmstep", "Peer", "Its time", "Speed-up", "Extra memory"]
     print_table("Checkpoints, with the file in the page cache", header, rows)
+    print_table("100,000 tensors of 4 x 4", ["Job", "firmstep"], many)
 
 
 if __name__ == "__main__":

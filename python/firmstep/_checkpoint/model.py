@@ -1,5 +1,7 @@
 """A checkpoint in memory, apart from any optimizer or file format."""
 
+import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
@@ -23,6 +25,8 @@ STATE_DTYPES = {
     "bfloat16": lib.FSTEP_BFLOAT16,
     "int8": lib.FSTEP_INT8,
 }
+_FLOAT32: np.dtype[Any] = np.dtype(np.float32)
+_BYTES: np.dtype[Any] = np.dtype(np.uint8)
 
 
 class Parameters(dict[str, Array]):
@@ -100,15 +104,13 @@ class Checkpoint:
         """A parameter's moments in the core's order, row-major, and of the size that it expects."""
         if name not in self.params:
             raise InvalidArgument(f"the checkpoint has state for {name!r} but no such parameter")
-        given = [key for key in state if key != "step"]
-        orders = [k for a, k in ALGORITHMS.items() if self.algorithm in (a, None)]
-        keys = next((k for o in orders if set(k := o.moments[: len(given)]) == set(given)), None)
+        keys = _moment_keys(self.algorithm, tuple(state))
         if keys is None:
-            raise InvalidArgument(f"the state of {name!r} has unexpected keys: {given}")
-        codec = choose("state_dtype", self.state_dtype, CODECS)
-        dtype, shape = "float32", np.shape(self.params[name])
+            raise InvalidArgument(f"the state of {name!r} has unexpected keys: {list(state)}")
+        dtype, shape = _FLOAT32, np.shape(self.params[name])
         if self.state_dtype != "float32":
-            dtype, shape = "uint8", (lib.fstep_encoded_bytes(codec, np.size(self.params[name])),)
+            codec = choose("state_dtype", self.state_dtype, CODECS)
+            dtype, shape = _BYTES, (lib.fstep_encoded_bytes(codec, math.prod(shape)),)
         moments = {key: np.asarray(state[key], order="C") for key in keys}
         for key, moment in moments.items():
             if moment.dtype != dtype or moment.shape != shape:
@@ -117,6 +119,14 @@ class Checkpoint:
                     f"not {moment.dtype} of shape {moment.shape}"
                 )
         return moments
+
+
+@functools.lru_cache(32)
+def _moment_keys(algorithm: str | None, keys: tuple[str, ...]) -> tuple[str, ...] | None:
+    """Those of a state's keys that are moments, in order. None if the algorithm has no such set."""
+    given = set(keys) - {"step"}
+    orders = (k.moments[: len(given)] for a, k in ALGORITHMS.items() if algorithm in (a, None))
+    return next((order for order in orders if set(order) == given), None)
 
 
 def check_checkpoint(value: object) -> None:
