@@ -156,6 +156,12 @@ def test_a_second_shard_is_not_taken_for_the_output(opt, cli):
     cli("convert a.safetensors b.safetensors --to firmstep")
 
 
+def test_a_model_is_not_overwritten_with_a_checkpoint(opt, cli):
+    Path("model.onnx").write_bytes(b"the graph")
+    assert "no .onnx files" in cli("convert run.fstep model.onnx", 1)["message"]
+    assert Path("model.onnx").read_bytes() == b"the graph"
+
+
 def test_what_plain_weights_blur_is_said(opt, cli):
     opt.save("run.fstep", frozen={"mean": np.float32([1])}, properties={"epoch": 2})
     notes = cli("convert run.fstep model.safetensors")["notes"]

@@ -205,3 +205,5 @@ def test_buffers_that_were_loaded_before_the_session_reach_the_module(tmp_path):
     firmstep.Session(module, opt)
     assert mean.tolist() == [7, 7]
     assert opt.frozen["mean"] is mean
+    with pytest.raises(firmstep.InvalidArgument, match="'mean' does not fit"):
+        firmstep.Session(module, firmstep.SGD(params, frozen={"mean": np.ones(1)}))

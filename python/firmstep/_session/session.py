@@ -8,7 +8,7 @@ from .._files import FilePath
 from .._gradients import by_name
 from .._optimizer import Optimizer
 from .._settings import at_least
-from .._tensors import Tensors, address_of, as_array, named
+from .._tensors import Array, Tensors, address_of, as_array, named
 from .accumulator import Accumulator
 from .footprint import Footprint
 
@@ -48,9 +48,15 @@ class Session:
         self._epochs_run = 0
         self._follow_optimizer()
         for name, buffer in getattr(module, "buffers", {}).items():
-            if name in optimizer.frozen:  # from a load that came before this session
-                as_array(buffer, "buffer", name)[...] = optimizer.frozen[name]
-            optimizer.frozen[name] = buffer  # so that checkpoints hold it
+            self._keep_in_checkpoints(name, as_array(buffer, "buffer", name))
+
+    def _keep_in_checkpoints(self, name: str, buffer: Array) -> None:
+        if name in self.optimizer.frozen:  # from a load that came before this session
+            loaded = as_array(self.optimizer.frozen[name], "frozen tensor", name)
+            if (loaded.dtype, loaded.shape) != (buffer.dtype, buffer.shape):
+                raise InvalidArgument(f"the optimizer's {name!r} does not fit the module's buffer")
+            buffer[...] = loaded
+        self.optimizer.frozen[name] = buffer
 
     def _follow_optimizer(self) -> None:
         """Called again whenever the optimizer has gained parameters."""

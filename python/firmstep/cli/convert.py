@@ -17,6 +17,7 @@ from .._tensors import dtype_name
 from ._formats import FORMATS, format_of, recognise
 
 _BY_EXTENSION = {".safetensors": "safetensors", ".ckpt": "ort", ".ort": "ort"}
+_FOREIGN = {".onnx", ".pte", ".pt", ".pth", ".npz", ".gguf"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _default_target(source: str, output: str) -> str:
     extension = os.path.splitext(output)[1].lower()
+    if extension in _FOREIGN:  # which may well be the user's model
+        raise InvalidArgument(f"convert writes no {extension} files; name a format with --to")
     if not extension:  # as ONNX Runtime names its own
         return "ort" if source == "firmstep" else "firmstep"
     named = _BY_EXTENSION.get(extension, "firmstep")
