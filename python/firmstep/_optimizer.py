@@ -120,7 +120,7 @@ class Optimizer:
         self._bound: tuple[TensorTable, object] | None = None
         self._report = ffi.new("fstep_report *")
         self._error = ffi.new("fstep_error *")
-        self.threads = self._handle.use_threads(threads)
+        self._threads = self._handle.use_threads(threads)
         #: How many steps `nonfinite="skip"` has left out.
         self.skipped_steps = 0
         #: Saved with the parameters, and loaded in place. A load adds those that are not here.
@@ -285,8 +285,12 @@ class Optimizer:
 
     def _set_all(self, **rate: float) -> None:
         with self._handle.lock:  # a rate that the first group takes, all take
-            for group in self._all_groups():
-                group.update(**rate)
+            try:
+                for group in self._all_groups():
+                    group.update(**rate)
+            except KeyboardInterrupt:
+                self._set_all(**rate)
+                raise
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -301,12 +305,24 @@ class Optimizer:
         return key_of(BACKENDS, self._config.backend)
 
     @property
+    def threads(self) -> int:
+        return self._threads
+
+    @property
     def state_dtype(self) -> str:
         return key_of(CODECS, self._config.state)
 
     @property
     def _config(self) -> Any:
         return lib.fstep_get_config(self._handle.cdata)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuses a setting that would look accepted and have no effect."""
+        if name in ALGORITHMS[self.algorithm].settings and name != "lr":
+            raise AttributeError(f"{name} belongs to a group: set opt.groups[i].{name}")
+        if name in Options.__annotations__ and name not in ("max_grad_norm", "frozen"):
+            raise AttributeError(f"{name} is fixed when the optimizer is made")
+        super().__setattr__(name, value)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(

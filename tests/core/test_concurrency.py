@@ -138,8 +138,9 @@ def interrupt(action, at):
         lambda opt: opt.bind({"b": 2 * ones(4)}),
         lambda opt: opt.add_group({"c": ones(5)}),
         lambda opt: opt.groups[0].update(lr=0.5, eps=0.5),
+        lambda opt: setattr(opt, "lr", 0.5),
     ],
-    ids=["step", "strided step", "bind", "add_group", "update"],
+    ids=["step", "strided step", "bind", "add_group", "update", "lr"],
 )
 def test_ctrl_c_at_any_point_of_a_call_leaves_all_of_it_or_none(action):
     def outcome(at):

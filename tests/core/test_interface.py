@@ -98,3 +98,9 @@ def test_importing_firmstep_imports_no_framework():
     loaded = run_python("print(*sys.modules)").split()
     assert "firmstep" in loaded
     assert not {"torch", "onnx", "executorch", "safetensors", "sklearn"} & set(loaded)
+
+
+@pytest.mark.parametrize("name", ["weight_decay", "schedule", "threads", "budget", "nonfinite"])
+def test_an_assignment_that_would_have_no_effect_is_refused(name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(firmstep.AdamW([ones(1)]), name, 1)

@@ -29,16 +29,16 @@ class Core(_optimizer.Optimizer):
         super().__init__(groups, {}, **options)
         self.moments = self._algorithm.moments
         self._follows_torch = options.get("threads") is None
-        self._threads: object = None
+        self._followed: object = None
 
     @property
     def lock(self) -> Any:
         return self._handle.lock
 
     def follow_torch_threads(self) -> None:
-        if self._follows_torch and (threads := torch_threads()) != self._threads:
+        if self._follows_torch and (threads := torch_threads()) != self._followed:
             use_torch_threads(self._handle, *threads)
-            self._threads = threads
+            self._followed = threads
 
     def add(self, groups: list[dict[str, Any]], joins: list[Group | None]) -> list[Group]:
         """Adds the tensors of all groups or of none, and returns the group that each went to."""
