@@ -60,6 +60,11 @@ class Handle:
         if self._borrowed and any(np.may_share_memory(self.arena, other.arena) for other in _live):
             raise InvalidArgument("another optimizer lives in this arena; delete that one first")
 
+    def vacate(self) -> None:
+        """Gives up the arena, for a handle that will never be called again."""
+        with _registry_lock:
+            _live.discard(self)
+
     def call(
         self, function: Callable[..., int], *arguments: Any, describe: Describe | None = None
     ) -> None:

@@ -42,6 +42,13 @@ def fsdp(model, kind, **options):
     return fully_shard(model), kind(model.named_parameters(), **options)
 
 
+def fsdp_later(model, kind, **options):
+    """As accelerate does it."""
+    opt = kind(model.parameters(), **options)
+    opt.param_groups[0]["params"] = list(fully_shard(model).parameters())
+    return model, opt
+
+
 def whole(model):
     return [p.full_tensor() if isinstance(p, DTensor) else p.clone() for p in model.parameters()]
 
@@ -198,6 +205,31 @@ def fsdp_counts_an_unsharded_parameter_once():
     assert opt.last_step.grad_norm == pytest.approx((norm**2 + 25) ** 0.5, rel=1e-5)
 
 
+def fsdp_after_a_step():
+    model = TiedModel()
+    opt = SGD(model.parameters())
+    opt.step()
+    opt.param_groups[0]["params"] = list(fully_shard(model).parameters())
+    train(model, opt, [0])
+    assert opt.last_step.grad_norm == pytest.approx(alone(torch.optim.SGD, [0])[1], rel=1e-5)
+
+
+def fsdp_with_an_empty_shard():
+    def run(wrap, state_dtype):
+        torch.manual_seed(0)
+        model = wrap(torch.nn.Linear(4, 1))
+        opt = AdamW(model.parameters(), lr=0.1, state_dtype=state_dtype, max_grad_norm=0.5)
+        for step in range(3):
+            opt.zero_grad()
+            model(torch.arange(4.0) + step).sum().backward()
+            opt.step()
+            opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+        return whole(model)
+
+    for state_dtype in ("float32", "int8"):
+        assert_close(run(fully_shard, state_dtype), run(lambda model: model, state_dtype))
+
+
 def uneven_inputs():
     results = []
     for kind in (SGD, torch.optim.SGD):
@@ -220,7 +252,7 @@ def an_optimizer_on_one_rank_stays_alone():
 
 SCENARIOS = {
     f"{scenario.__name__}-{wrap.__name__}": functools.partial(scenario, wrap)
-    for wrap in (ddp, zero, fsdp)
+    for wrap in (ddp, zero, fsdp, fsdp_later)
     for scenario in (
         *(matches_one_process, clips_by_the_global_norm, bad_numbers_on_one_rank),
         *(no_memory_on_one_rank, bad_setting_on_one_rank, backward_stepping_is_refused),
@@ -230,7 +262,7 @@ SCENARIOS = {
     for scenario in (
         *(construction_fails_on_every_rank, the_budget_is_per_process, zero_with_an_empty_rank),
         *(zero_resumes, fsdp_resumes, fsdp_counts_an_unsharded_parameter_once, uneven_inputs),
-        an_optimizer_on_one_rank_stays_alone,
+        *(fsdp_after_a_step, fsdp_with_an_empty_shard, an_optimizer_on_one_rank_stays_alone),
     )
 }
 

@@ -97,6 +97,17 @@ def test_gradient_laid_out_unlike_its_parameter(layout):
         twins.compare()
 
 
+def test_a_gradient_that_autograd_leaves_negated():
+    twins = Twins(shapes=[(), ()])
+    for opt in [*twins] * 3:
+        opt.zero_grad()
+        real, imaginary = params_of(opt)
+        (torch.complex(real, imaginary).conj() * (2 + 3j)).abs().backward()
+        assert imaginary.grad.is_neg()
+        opt.step()
+    twins.compare()
+
+
 def test_weights_at_an_odd_address():
     """As from_pretrained leaves those of distilgpt2."""
 

@@ -6,12 +6,14 @@ from collections import defaultdict
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import firmstep
 from firmstep.torch import SGD, AdamW
 from torch_adapter.twins import (
     KINDS,
     Twins,
+    assert_close,
     assert_same,
     give_gradients,
     parameters,
@@ -170,11 +172,29 @@ def test_replaced_data_is_not_written_again():
 
 
 def test_parameters_that_swap_memory():
-    twins = Twins(shapes=[(8,), (8,)])
+    twins = Twins(shapes=[(8,), (8,)], options={"budget": firmstep.plan([(8,), (8,)]).nbytes})
     twins.train()
     for first, second in map(params_of, twins):
         first.data, second.data = second.data, first.data
     twins.train()
+
+
+def test_moments_made_of_views_of_each_other():
+    twins = Twins(shapes=[(4, 4), (4, 4)])
+    twins.train()
+    for first, second in (opt.state.values() for opt in twins):
+        first["exp_avg"], second["exp_avg"] = second["exp_avg"].detach(), first["exp_avg"].T
+    twins.train()
+
+
+def test_a_held_state_dict_keeps_counting_steps():
+    twins = Twins()
+    twins.train()
+    held = [opt.state_dict()["state"] for opt in twins]
+    for opt in twins:
+        add_group(opt)
+    twins.train()
+    assert_close(*held)
 
 
 def test_without_a_budget_any_group_finds_room():
@@ -213,6 +233,28 @@ def test_freezing_and_unfreezing(kind, settings):
         twins.train()
 
 
+def test_memory_that_a_frozen_parameter_has_left_is_free_for_other_uses():
+    twins = Twins(shapes=[(8,), (8,)])
+    twins.train()
+    for opt in twins:
+        frozen, other = params_of(opt)
+        frozen.requires_grad_(False).grad = None
+        opt.step()
+        other.grad, frozen.data = frozen.data, frozen.data.clone()
+        opt.step()
+        frozen.requires_grad_(True)
+    twins.train()
+
+
+def test_a_frozen_parameter_that_is_cast_leaves_no_copy():
+    opt = AdamW(params := parameters())
+    train(opt, [0])
+    old = StorageWeakRef(params[0].untyped_storage())
+    params[0].requires_grad_(False).data = params[0].data.bfloat16()
+    train(opt, [1])
+    assert old.expired()
+
+
 def test_unfreezing_is_all_or_nothing():
     first, small, large = new_parameter(), new_parameter(), new_parameter(9999)
     late = nn.ParameterList([small, large]).requires_grad_(False)
@@ -227,6 +269,14 @@ def test_unfreezing_is_all_or_nothing():
     large.requires_grad_(False)
     train(opt, [1])
     assert [int(entry["step"]) for entry in opt.state.values()] == [2, 1]
+
+
+def test_a_parameter_replaced_before_the_first_step_gives_up_its_share():
+    need = firmstep.plan(parameters()).nbytes
+    opt = AdamW(parameters(), budget=need + 1000, defer_state=True)
+    opt.param_groups[0]["params"] = parameters()
+    train(opt, [0])
+    assert opt.memory.used == need
 
 
 def test_the_planned_budget_is_exact():
@@ -276,6 +326,16 @@ def test_rearranging_respects_the_cap(cap):
     with pytest.raises(firmstep.Error, match="moved to another group"):
         train(twins.ours, [0])
     twins.ours.param_groups = groups
+    twins.train()
+
+
+def test_a_kept_error_does_not_block_the_arena():
+    twins = Twins(options={"arena": bytearray(8192)})
+    params_of(twins.ours)[2].grad = torch.tensor(torch.nan)
+    with pytest.raises(firmstep.NonFiniteGradient) as _kept:
+        twins.ours.step()
+    for opt in twins:
+        go_channels_last(opt)
     twins.train()
 
 

@@ -60,9 +60,10 @@ def test_parameters_that_overlap():
         AdamW([nn.Parameter(memory[:8]), nn.Parameter(memory[4:])])
 
 
-def test_unknown_keyword():
-    with pytest.raises(TypeError, match="'budjet'"):
-        AdamW(parameters(), budjet=1)
+@pytest.mark.parametrize("keyword", ["budjet", "frozen"])
+def test_unknown_keyword(keyword):
+    with pytest.raises(TypeError, match=f"'{keyword}'"):
+        AdamW(parameters(), **{keyword: 1})
 
 
 def set_gradient(make):
@@ -78,7 +79,6 @@ SPOILERS = {
     "large": lambda p, group: p.grad.fill_(3e38),
     "sparse": set_gradient(lambda p: p.grad.to_sparse()),
     "float64": set_gradient(lambda p: p.grad.double()),
-    "negated": set_gradient(lambda p: torch._neg_view(p.grad)),
     "shares memory": set_gradient(lambda p: p.detach()),
     "shape": lambda p, group: setattr(p.grad, "data", torch.ones(3)),
 }
@@ -112,6 +112,7 @@ def test_bad_gradient(kind, settings, cause):
         {"eps": 0},
         {"weight_decay": torch.ones(2)},
         {"differentiable": True},
+        {"decoupled_weight_decay": False},
     ],
 )
 def test_bad_setting(edit):
@@ -134,6 +135,7 @@ def test_bad_setting(edit):
         (lambda p: setattr(p, "data", p.data.view(torch.float16)), "float16"),
         (lambda p: setattr(p, "data", p.data[:1]), "shape"),
         (lambda p: p.untyped_storage().resize_(0), "storage freed"),
+        (lambda p: p.untyped_storage().resize_(p.nbytes - 4), "shrunk"),
     ],
 )
 def test_data_that_cannot_be_followed(replace, cause):

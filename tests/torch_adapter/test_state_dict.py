@@ -223,6 +223,32 @@ def test_the_other_algorithm_is_refused(ours, theirs):
         ours(parameters()).load_state_dict(theirs(parameters()).state_dict())
 
 
+def test_a_load_that_does_not_fit_keeps_the_reservation():
+    opt = AdamW(parameters(), budget=firmstep.plan(parameters()).nbytes)
+    before = snapshot(opt)
+    with pytest.raises(firmstep.MemoryAllocationFailed):
+        opt.load_state_dict(torch.optim.AdamW(parameters(), amsgrad=True).state_dict())
+    assert_same(snapshot(opt), before)
+
+
+def test_adams_state_is_taken_as_torchs_adamw_takes_it():
+    twins, adam = Twins(), torch.optim.Adam(parameters(), weight_decay=0.1)
+    train(adam, [0])
+    for opt in twins:
+        opt.load_state_dict(through_file(adam.state_dict()))
+    twins.train()
+    assert twins.ours.param_groups[0]["decoupled_weight_decay"]
+
+
+@each_dtype
+def test_an_empty_tensor_converts(state_dtype):
+    opt = AdamW(parameters([(0, 4)]), state_dtype=state_dtype)
+    train(opt, [0])
+    for target in STATE_DTYPES:
+        opt.load_state_dict(through_file(opt.state_dict(state_dtype=target)))
+    assert opt.state[params_of(opt)[0]]["exp_avg"].shape == (0, 4)
+
+
 def test_a_copy_keeps_the_options_and_leaves_the_arena():
     opt = AdamW(parameters(), arena=bytearray(8192), nonfinite="skip")
     opt.max_grad_norm = 2.0

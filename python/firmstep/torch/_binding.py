@@ -67,7 +67,7 @@ class Binding:
         return addresses(parts) == self._addresses and self._are_as_before(*parts)
 
     def _parts(self) -> list[Tensor]:
-        return list(map(local, self._parameters)) if self._sharded else self._parameters
+        return list(map(local, self._parameters)) if self.sharded else self._parameters
 
     def examine(self, groups: list[ParamGroup], state: State) -> list[Arrival]:
         """The part of following that can be refused. It changes no moment and no step count."""
@@ -79,7 +79,7 @@ class Binding:
         self._listed = [parameter for group in groups for parameter in group["params"]]
         self._frozen = [parameter for parameter in self._listed if not any_trained([parameter])]
         self._parameters = [member.parameter for member in self.members]
-        self._sharded = any(map(is_sharded, self._parameters))
+        self.sharded = any(map(is_sharded, self._parameters))
         self._addresses, self._are_as_before = addresses(self._parts()), guard(self._parts())
         arrays = [self.core.params[member.name] for member in self.members]
         self._gradients = Gradients(self.members, arrays)
@@ -107,7 +107,7 @@ class Binding:
         if chosen is not self._everyone:
             written = list(map(written.__getitem__, chosen))
         torch.autograd.graph.increment_version(written)
-        if self._sharded:
+        if self.sharded:
             torch.autograd.graph.increment_version(list(map(local, filter(is_sharded, written))))
 
     def count_step(self, chosen: list[int], state: State) -> None:
@@ -122,4 +122,5 @@ class Binding:
 def _outline_of(group: ParamGroup) -> object:
     """The group's size, and the switches that a `SettingsLink` cannot pass on."""
     get = group.get
-    return len(group["params"]), not get("amsgrad"), not get("momentum"), not get("differentiable")
+    refused = not get("differentiable"), not get("decoupled_weight_decay", True)
+    return len(group["params"]), not get("amsgrad"), not get("momentum"), refused

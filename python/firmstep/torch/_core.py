@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 
 from .. import _optimizer
+from .._arena import private_arena
 from .._errors import NonFiniteGradient
 from .._group import Group
 from .._handle import Handle
 from .._specs import GroupSpecs
 from .._state import Stored
-from .._tensors import Array, TensorTable, as_parameter
+from .._tensors import Array, TensorTable, address_of, as_parameter
 from ..lowlevel import lib
 from ._threads import torch_threads, use_torch_threads
 
@@ -56,6 +57,19 @@ class Core(_optimizer.Optimizer):
         self._handle.call(lib.fstep_move_parameter, table.cdata, describe=table.describe)
         self._params[name] = array
 
+    def park(self, name: str) -> None:
+        """Lets go of a tensor's memory, for addresses that nothing else has and nothing touches."""
+        if (array := self._params[name]).size:
+            nowhere = private_arena(array.nbytes, 0)
+            self.move(name, np.ndarray(array.shape, array.dtype, nowhere, strides=array.strides))
+
+    def holds(self, address: int) -> bool:
+        return 0 <= address - address_of(self._handle.arena) < self._handle.arena.size
+
+    def vacate(self) -> None:
+        """Lets another core into the arena, though a traceback may keep this one alive."""
+        self._handle.vacate()
+
     def allocate_state_for(self, names: list[str]) -> None:
         zeros = [np.broadcast_to(np.float32(0), self._params[name].shape) for name in names]
         table = TensorTable("gradient", names, zeros)
@@ -68,7 +82,7 @@ class Core(_optimizer.Optimizer):
         stored = self.state.stored(name)
         if not self._params[name].size:  # which has no state in the core, but has in torch
             encoded = self.state_dtype != "float32"
-            nothing = np.empty(1, np.uint8)[:0] if encoded else np.empty(stored.shape, np.float32)
+            nothing = np.empty(0, np.uint8) if encoded else np.empty(stored.shape, np.float32)
             stored.moments.update(dict.fromkeys(self.moments[: self.moment_count(group)], nothing))
         for key, memory in stored.moments.items():
             stored.moments[key] = view = memory.view(_ArenaView)

@@ -38,6 +38,7 @@ class Gradients:
             raise
         if chosen != self._chosen or not self._are_as_before(*gradients):
             self._choose(chosen, gradients)
+            found = addresses(gradients)  # which resolving a negation changes
         self._addresses[:] = found
         return self._table
 
@@ -64,6 +65,8 @@ class Gradients:
             name = self._members[index].name
             if is_sharded(gradient):
                 raise InvalidArgument(f"gradient {name!r} is sharded, and its parameter is not")
+            if gradient.is_neg():  # as autograd can leave it, after a complex conjugate
+                gradient.data = gradient.resolve_neg()
             array = view_of(gradient, "gradient", name)
             if (layout := layouts([gradient])[0]) != self._layouts[index]:
                 table = TensorTable("gradient", [name], [array])

@@ -39,7 +39,10 @@ class Moment(NamedTuple):
 
     def wrap(self, memory: Array, state_dtype: str) -> Tensor:
         """A tensor over memory that is laid out as the core stores it."""
+        # NumPy gives an empty array a stride of zero, which torch cannot view as another type.
         tensor = torch.from_numpy(memory)
+        if not memory.size:
+            tensor = tensor.new_empty(memory.shape)
         if state_dtype == "int8":
             return tensor
         if state_dtype == "bfloat16":

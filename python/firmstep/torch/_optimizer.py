@@ -21,6 +21,8 @@ from ._ranks import Ranks, enclosing_zero
 from ._settings import ParamGroup, advance_schedules, settings_of
 from ._state_dict import StateDict, pack, seal, unseal
 
+_KEYWORDS = Options.__annotations__.keys() - {"frozen"}  # which serves only NumPy's checkpoints
+
 
 class Optimizer(torch.optim.Optimizer):
     """The base of `AdamW` and `SGD`. A step updates every parameter or none, on every rank."""
@@ -35,7 +37,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], schedule: Schedule | None, options: Options
     ) -> None:
-        if unknown := options.keys() - Options.__annotations__.keys():
+        if unknown := options.keys() - _KEYWORDS:
             raise TypeError(f"{type(self).__name__}() has no keyword argument {min(unknown)!r}")
         if schedule is not None:
             defaults["schedule"] = schedule
@@ -75,7 +77,7 @@ class Optimizer(torch.optim.Optimizer):
 
     @_disable_dynamo
     def _step(self, backward: PerTensorBackward | None) -> None:
-        self._ranks.look_for_ddp(self.param_groups)
+        self._ranks.look_for_wrapper(self.param_groups)
         with self._binding.core.lock:
             if backward:
                 info = backward.run(self._binding, self.param_groups, self.state, self._ranks)
@@ -90,6 +92,8 @@ class Optimizer(torch.optim.Optimizer):
         binding = self._binding
         try:
             chosen, gradients = binding.follow(self.param_groups, self.state)
+            if binding.sharded:  # perhaps only since the last step
+                self._ranks.look_for_mesh(self.param_groups)
             table = binding.describe(chosen, gradients)
         except Exception as error:
             self._ranks.share(error)
@@ -195,3 +199,5 @@ class Optimizer(torch.optim.Optimizer):
             raise InvalidArgument(f"the state dict has no {key!r}; is it another algorithm's?")
         for key in present.keys() & {*self.defaults, "schedule", "initial_lr"}:
             group.setdefault(key, present[key])
+        if "betas" in self.defaults:  # torch's AdamW takes Adam's state in the same way
+            group["decoupled_weight_decay"] = True

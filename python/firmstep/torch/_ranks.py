@@ -34,17 +34,22 @@ class Ranks:
         self.groups: list[Any] = []
         self._partitioned = zero is not None
         self._ddp: Callable[[], Any] = lambda: None
+        self._settled = False
         if zero is not None:
             self.groups = [zero.process_group]
-        elif (mesh := _widest_mesh(groups)) is not None:
-            self.groups = mesh.get_all_groups()
-        self._settled = bool(self.groups)
+        self.look_for_mesh(groups)
 
-    def look_for_ddp(self, groups: list[ParamGroup]) -> None:
-        """Waits for the first step, since a model may be wrapped after its optimizer is made."""
+    def look_for_mesh(self, groups: list[ParamGroup]) -> None:
+        if not self.groups and (mesh := _widest_mesh(groups)) is not None:
+            self.groups = mesh.get_all_groups()
+
+    def look_for_wrapper(self, groups: list[ParamGroup]) -> None:
+        """Waits for the first step, since a model may be wrapped after its optimizer is made.
+        accelerate then puts FSDP2's parameters in the place of the original ones."""
         if not self._settled:
+            self.look_for_mesh(groups)
             self._settled = True
-            if ddp := _ddp_around(groups):
+            if not self.groups and (ddp := _ddp_around(groups)):
                 self._ddp, self.groups = weakref.ref(ddp), [ddp.process_group]
 
     @property

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._errors import InvalidArgument, MemoryAllocationFailed
 from .._group import Group
 from .._optimizer import Memory
-from .._plan import plan
+from .._plan import does_not_fit, plan
 from .._settings import ALGORITHMS
 from .._sizes import format_shortfall
 from .._tensors import Array, address_of
@@ -29,6 +29,7 @@ class Member:
     parameter: Tensor
     name: str
     group: Group
+    parked: bool = False
 
 
 class _Wanted(NamedTuple):
@@ -63,7 +64,7 @@ class Roster:
         wanted = list(_trained(groups))
         if not hasattr(self, "core"):
             self._build(settings, wanted)
-        elif obstacle := self._adjust(groups, settings, wanted):
+        elif obstacle := self._adjust(groups, settings, wanted, has_history):
             self._replace(settings, wanted, obstacle, has_history)
         return [self._members[id(one.parameter)] for group in wanted for one in group]
 
@@ -73,7 +74,11 @@ class Roster:
         return list(dict.fromkeys(member.group for member in known))
 
     def _adjust(
-        self, groups: list[ParamGroup], settings: list[ParamGroup], wanted: list[list[_Wanted]]
+        self,
+        groups: list[ParamGroup],
+        settings: list[ParamGroup],
+        wanted: list[list[_Wanted]],
+        has_history: bool,
     ) -> str | None:
         """Changes the core in place, or else says what is in the way."""
         if any(wanted) and not self._members:
@@ -87,7 +92,8 @@ class Roster:
         departed = self._members.keys() - {id(p) for group in groups for p in group["params"]}
         arrays = [one.array for one in itertools.chain(*wanted) if self._is_new(one)]
         needed = self._most_bytes([*self.core.params.values(), *arrays])
-        if not self._capped and (departed or needed > self._room):
+        outgrown = not self._capped and needed > self._room
+        if outgrown or (departed and not (self._capped and has_history)):
             return "the parameters have changed"
         try:
             self._follow_moves(wanted)
@@ -96,7 +102,7 @@ class Roster:
         try:
             self._add(settings, wanted, homes)
         except (InvalidArgument, MemoryAllocationFailed):
-            if not departed:  # which still hold their memory and their addresses
+            if not departed:  # which still hold their share of the budget
                 raise
             return "a parameter was replaced"
         return None
@@ -105,10 +111,18 @@ class Roster:
         return id(one.parameter) not in self._members
 
     def _follow_moves(self, wanted: list[list[_Wanted]]) -> None:
-        for one in itertools.chain(*wanted):
-            member = self._members.get(id(one.parameter))
-            if member and _place(one.array) != _place(self.core.params[member.name]):
-                self.core.move(member.name, one.array)
+        """The core refuses any tensor that overlaps one it knows. So first it is rid of each
+        address that has been left, or that may be left unnoticed since its tensor is frozen."""
+        arrays = {id(one.parameter): one.array for one in itertools.chain(*wanted)}
+        for key, member in self._members.items():
+            known = self.core.params[member.name]
+            if not member.parked and (key not in arrays or _place(arrays[key]) != _place(known)):
+                self.core.park(member.name)
+                member.parked = True
+        for key, member in self._members.items():
+            if member.parked and key in arrays:
+                member.parked = False
+                self.core.move(member.name, arrays[key])
 
     def _add(
         self, settings: list[ParamGroup], wanted: list[list[_Wanted]], homes: list[list[Group]]
@@ -132,11 +146,14 @@ class Roster:
                 f"{why}, and state cannot be rearranged inside arena=; "
                 "make a new optimizer and load this one's state_dict()"
             )
+        if self._capped:
+            self._check_fit(_specs(settings, wanted, set()), why, has_history)
         if has_history or not self._capped:
-            self._build(settings, wanted, why if self._capped else None)
+            self._build(settings, wanted)
             return
         # There is nothing to carry over, so the old core can make way first.
         self._members = {}
+        self.core.vacate()
         del self.core
         try:
             self._build(settings, wanted)
@@ -144,23 +161,23 @@ class Roster:
             if not hasattr(self, "core"):
                 self._build([], [])
 
-    def _build(
-        self, settings: list[ParamGroup], wanted: list[list[_Wanted]], beside_old: str | None = None
-    ) -> None:
+    def _build(self, settings: list[ParamGroup], wanted: list[list[_Wanted]]) -> None:
         specs = _specs(settings, wanted, set())
         # Without a cap there is room to grow: address space costs nothing until it is touched.
         room = 2 * self._most_bytes([one.array for one in itertools.chain(*wanted)]) + _SPARE_BYTES
         options = self.options if self._capped else {**self.options, "budget": room}
-        if beside_old:
-            self._check_both_fit(specs, beside_old)
         core = self._core_type(specs, options)
         self.core, self._room, self._members = core, room, {}
         self._enrol(specs, wanted, list(core.groups))
 
-    def _check_both_fit(self, specs: list[ParamGroup], why: str) -> None:
+    def _check_fit(self, specs: list[ParamGroup], why: str, beside_old: bool) -> None:
         used, budget = self.core.memory
         need = plan(specs, self.core.algorithm, state_dtype=self.core.state_dtype)
-        if (required := used + need.nbytes) > budget:
+        if not beside_old:
+            deferred = need.state_bytes if self.options.get("defer_state") else 0
+            if (required := need.nbytes - deferred) > budget:
+                raise does_not_fit(need, required, budget)
+        elif (required := used + need.nbytes) > budget:
             needed, available = format_shortfall(required, budget)
             raise MemoryAllocationFailed(
                 f"{why}, so the state must be copied, which needs {needed} for a moment but the "

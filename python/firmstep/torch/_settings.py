@@ -21,6 +21,8 @@ def settings_of(algorithm: Algorithm, group: Mapping[str, Any]) -> dict[str, Any
     """The group's hyperparameters as plain values, checked. Other keys are the user's own."""
     if group.get("differentiable"):
         raise InvalidArgument("differentiable=True is not supported: the step runs outside torch")
+    if "betas" in algorithm.settings and not group.get("decoupled_weight_decay", True):
+        raise InvalidArgument("decoupled_weight_decay=False would be Adam, and this is AdamW")
     schedule_to_c(group.get("schedule"))
     settings = {key: _plain(key, group[key]) for key in _keys(algorithm)}
     if -_ROUNDING < number("lr", settings["lr"]) < 0:

@@ -41,6 +41,7 @@ class LiveState:
         # The tensors over the arena that were handed out, by member and moment.
         self._views: dict[Member, dict[str, Tensor]] = {}
         self._steps = np.zeros(0, np.float32)  # each "step" tensor is a cell of this
+        self._counters: dict[int, Tensor] = {}  # those tensors, by the parameter's id
         self._awaited: set[int] = set()
         self.forget()
 
@@ -97,6 +98,8 @@ class LiveState:
             if source is not None and not self._is_live(member, stored, moment, source):
                 moment.check_form(source, member.name)
                 moment.check_values(source, member.name)
+                if core.holds(local(source).data_ptr()):  # which may be overwritten before its turn
+                    sources[moment.key] = source.clone()
         step = step_count(_number(entry.get("step", 0))) if sources else 0
         # A float32 stops counting at 2**24, and the core does not.
         saturated = member in self._views and 2**24 <= step < stored.step
@@ -199,7 +202,7 @@ class LiveState:
         # torch's SGD counts no steps. Ours must for small state, whose rounding depends on them.
         if core.algorithm == "adamw" or state_dtype != "float32":
             self._steps[index] = stored.step
-            shown["step"] = torch.from_numpy(self._steps[index, ...])
+            shown["step"] = self._counter(index, entry.get("step"))
         views = self._views.setdefault(member, {})
         for moment in moments:
             if moment.key not in views:
@@ -209,6 +212,15 @@ class LiveState:
         entry.update(shown)
         state[member.parameter] = entry
         self._awaited.discard(index)
+
+    def _counter(self, index: int, shown: object) -> Tensor:
+        """One that is still shown goes on counting, as the moments beside it stay live."""
+        key, cell = id(self._members[index].parameter), torch.from_numpy(self._steps[index, ...])
+        if shown is not None and shown is self._counters.get(key):
+            self._counters[key].data = cell
+        else:
+            self._counters[key] = cell
+        return self._counters[key]
 
 
 def _number(value: Any) -> Any:

@@ -101,6 +101,8 @@ def _fault(tensor: Tensor) -> str | None:
         return f"is a {type(tensor).__name__}, whose memory may not hold its values"
     if tensor.is_neg():
         return "is a negated view; use resolve_neg()"
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        return "has had its storage freed"
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in axes)
+    if tensor.numel() and last * tensor.element_size() >= tensor.untyped_storage().nbytes():
+        return "has had its storage freed or shrunk"
     return None
