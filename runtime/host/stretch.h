@@ -17,8 +17,7 @@ static inline void deal_tasks(stretch *own, size_t thread, size_t threads, size_
     own->unclaimed = own->end - count * thread / threads;
 }
 
-/* `end` is read only once a task is held, so a thread that is late for one job is safe in the next.
- */
+/* `end` is read only once a task is held, so a thread that is late for a job does no harm. */
 static inline bool claim_task(stretch *from, size_t *index) {
     for (size_t left = from->unclaimed; left;) {
         if (atomic_compare_exchange_weak(&from->unclaimed, &left, left - 1)) {

@@ -73,8 +73,8 @@ typedef struct job {
 
 static void visit_share(void *argument, size_t index) {
     job *work = argument;
-    fstep_share share =
-        work->shares[index]; /* its neighbours' cache lines belong to other threads */
+    /* A copy, because other threads write to the same cache lines. */
+    fstep_share share = work->shares[index];
     work->pass(work->optimizer, &share);
     work->shares[index].tally = share.tally;
 }
