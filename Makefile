@@ -1,4 +1,4 @@
-# Each target sets up what it needs in .venv. README.md lists the system packages for test-all.
+# Each target sets up what it needs in .venv. .ci/run lists the system packages for test-all.
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
