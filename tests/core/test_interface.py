@@ -104,3 +104,12 @@ def test_importing_firmstep_imports_no_framework():
 def test_an_assignment_that_would_have_no_effect_is_refused(name):
     with pytest.raises(AttributeError, match=name):
         setattr(firmstep.AdamW([ones(1)]), name, 1)
+
+
+def test_a_command_that_lacks_its_framework_names_the_extra():
+    output = run_python("""
+    from firmstep.cli import main
+    sys.modules.update(torch=None, executorch=None)
+    print(main(["train", "model.pte", "data.npz", "--json"]))
+    """)
+    assert "`executorch` extra" in output and output.endswith("1\n")

@@ -33,9 +33,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         data, text = args.run(args)
     except (Error, OSError, ModuleNotFoundError) as error:
-        print(f"firmstep: {error}", file=sys.stderr)
+        message = str(error)
+        if isinstance(error, ModuleNotFoundError):
+            message += "; install firmstep's `executorch` extra to train, or `ort` for ONNX Runtime"
+        print(f"firmstep: {message}", file=sys.stderr)
         if args.json:
-            print(json.dumps({"error": type(error).__name__, "message": str(error)}))
+            print(json.dumps({"error": type(error).__name__, "message": message}))
         return 1
     except KeyboardInterrupt:
         return 130
