@@ -27,6 +27,8 @@ def pack(
 def _pack_entry(
     entry: Mapping[str, Any], parameter: Tensor, keys: tuple[str, ...], state_dtype: str | None
 ) -> dict[str, Any]:
+    if state_dtype is None and f"{keys[0]}_int8" not in entry:  # nothing to convert or mark
+        return dict(entry)
     packed = without_moments(entry, keys)
     for moment in moments_of(parameter, keys):
         if (tensor := moment.find(entry)) is None:
