@@ -109,7 +109,7 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
         seed=args.seed,
         checkpoint=args.checkpoint,
         checkpoint_every=args.checkpoint_every,
-        model_id=_model_id(args),
+        model_id=None if args.checkpoint is None else _model_id(args),
         progress=not args.json,
     )
     steps, skipped = optimizer.step_count, optimizer.skipped_steps
