@@ -9,7 +9,7 @@ from ._errors import MemoryAllocationFailed, call
 from ._settings import ALGORITHMS, CODECS, Algorithm, at_least, choose
 from ._sizes import format_shortfall, format_size
 from ._specs import GroupSpecs, as_groups
-from ._tensors import Tensors, shape_of
+from ._tensors import Tensors, format_name, format_shape, shape_of
 from .lowlevel import ffi, lib
 
 _LISTED = 12  # the table gives the largest tensors a row each
@@ -71,8 +71,7 @@ class Plan:
                 name, shape = next(tensors)
                 alone = ffi.new("fstep_group_spec *", (spec.hyper, spec.tensors + index, 1))
                 state = _layout(ALGORITHMS[self.algorithm], self.state_dtype, alone, 1).state
-                label = name if name.isprintable() else repr(name)
-                yield label, " x ".join(map(str, shape)) or "scalar", state
+                yield format_name(name), format_shape(shape), state
 
 
 def _count(number: int, noun: str) -> str:

@@ -55,6 +55,15 @@ def name_of(key: object) -> str:
     return key if isinstance(key, str) else str(key)
 
 
+def format_name(name: str) -> str:
+    """A file's text must not steer the terminal."""
+    return name if name.isprintable() else repr(name)
+
+
+def format_shape(shape: tuple[int, ...]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"
+
+
 def encode_name(name: str) -> bytes:
     try:
         encoded = name.encode()

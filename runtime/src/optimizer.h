@@ -143,6 +143,12 @@ fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_M
 size_t fstep_slot_moments(const fstep_optimizer *optimizer, const fstep_slot *slot,
                           void *moments[FSTEP_MAX_MOMENTS]);
 
+/* What `moments` moments of `count` weights take from the arena. */
+static inline size_t fstep_moments_bytes(const fstep_config *config, size_t moments, size_t count) {
+    return fstep_round_up(fstep_mul(moments, fstep_encoded_bytes(config->state, count)),
+                          FSTEP_LINE);
+}
+
 /* state.c */
 size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count);
 /* Reserves the missing state of the slots from `first` on: of all or, in a step, of those with a

@@ -2,9 +2,7 @@
 #include "optimizer.h"
 
 size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count) {
-    const size_t moments = config->algorithm->moment_count(hyper);
-    return fstep_round_up(fstep_mul(moments, fstep_encoded_bytes(config->state, count)),
-                          FSTEP_LINE);
+    return fstep_moments_bytes(config, config->algorithm->moment_count(hyper), count);
 }
 
 static size_t missing_bytes(const fstep_optimizer *optimizer, const fstep_slot *slot) {

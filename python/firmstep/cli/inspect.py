@@ -12,7 +12,7 @@ from .._files import expand
 from .._schedules import Schedule
 from .._settings import ALGORITHMS
 from .._sizes import format_size
-from .._tensors import Array, dtype_name
+from .._tensors import Array, dtype_name, format_name, format_shape
 from ._formats import FORMATS, format_of
 
 
@@ -70,11 +70,6 @@ def _tensor_data(tensors: dict[str, Array], nominal: bool) -> dict[str, Any]:
     }
 
 
-def _shown(name: str) -> str:
-    """A file's text must not steer the terminal."""
-    return name if name.isprintable() else repr(name)
-
-
 def _lines(checkpoint: Checkpoint) -> Iterator[str]:
     if checkpoint.algorithm:
         yield (
@@ -82,17 +77,19 @@ def _lines(checkpoint: Checkpoint) -> Iterator[str]:
             f"max_grad_norm={checkpoint.max_grad_norm}"
         )
     for group in checkpoint.groups:
-        yield f"\n{_shown(group.name)}: step {group.step_count:,}"
+        yield f"\n{format_name(group.name)}: step {group.step_count:,}"
         known = {key: value for key, value in _settings(group).items() if value is not None}
         yield from (f"  {key} = {value}" for key, value in known.items())
     for title, tensors in (("parameters", checkpoint.params), ("frozen", checkpoint.frozen)):
         if tensors:
             values = sum(array.size for array in tensors.values())
             yield f"\n{title}: {len(tensors):,}, with {values:,} values"
-        width = min(max((len(_shown(name)) for name in tensors), default=0), 60)
+        width = min(max((len(format_name(name)) for name in tensors), default=0), 60)
         for name, array in tensors.items():
-            shape = "" if checkpoint.nominal else " x ".join(map(str, array.shape)) or "scalar"
-            yield f"  {_shown(name):{width}}  {dtype_name(array.dtype):8}  {shape}".rstrip()
+            shape = "" if checkpoint.nominal else format_shape(array.shape)
+            yield f"  {format_name(name):{width}}  {dtype_name(array.dtype):8}  {shape}".rstrip()
     if checkpoint.properties:
         yield "\nproperties:"
-    yield from (f"  {_shown(name)} = {value!r}" for name, value in checkpoint.properties.items())
+    yield from (
+        f"  {format_name(name)} = {value!r}" for name, value in checkpoint.properties.items()
+    )

@@ -107,8 +107,7 @@ static fstep_status load_state(loader *load, fstep_slot *slot) {
     }
     const bool has_history = record->warm && (in_use || !load->shared);
     const bool stored = record->moment_count && has_history;
-    const size_t bytes = fstep_round_up(
-        fstep_mul(kept, fstep_encoded_bytes(config->state, slot->count)), FSTEP_LINE);
+    const size_t bytes = fstep_moments_bytes(config, kept, slot->count);
     if (!slot->state && bytes && (stored || (in_use && !config->defer_state))) {
         load->state_bytes = fstep_add(load->state_bytes, bytes);
         if (load->applying) {
