@@ -105,6 +105,15 @@ def as_numbers(value: Any, what: str) -> Array:
     return array
 
 
+def as_input_of(dtype: np.dtype[Any], given: Array, what: str) -> Array:
+    """A row-major copy for an engine. A float may be rounded, but a label must keep its value."""
+    with np.errstate(invalid="ignore"):
+        array = np.array(given, dtype, order="C")
+    if dtype.kind != "f" and (lost := given[array != given]).size:
+        raise InvalidArgument(f"{what} is {dtype}, which cannot hold {lost[0]}")
+    return array
+
+
 def as_parameter(tensor: Any, name: str) -> Array:
     array = as_array(tensor, "parameter", name)
     if not array.flags.writeable or isinstance(tensor, np.generic):  # of which `array` is a copy

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from .._errors import InvalidArgument, InvalidExternalData
 from .._files import FilePath, expand, reading, replacing
-from .._tensors import as_numbers
+from .._tensors import as_input_of, as_numbers
 from ._facts import read_facts
 from ._names import BUFFER_NAMES, EVALUATE, FIRST_GRADIENT, PARAMETER_NAMES, TRAIN
 from ._random import COUNTER
@@ -33,15 +33,10 @@ def _map(path: FilePath, magic: bytes, kind: str) -> mmap.mmap:
 
 
 def _as_input(value: ArrayLike, dtype: np.dtype[Any], what: str) -> torch.Tensor:
-    """A float may be rounded, but a label or an index must keep its value."""
     given = as_numbers(value, what)
     if given.dtype == dtype and given.flags.carray:
         return torch.from_numpy(given)
-    with np.errstate(invalid="ignore"):
-        array = np.array(given, dtype, order="C")
-    if dtype.kind != "f" and (lost := given[array != given]).size:
-        raise InvalidArgument(f"{what} is {dtype}, which cannot hold {lost[0]}")
-    return torch.from_numpy(array)
+    return torch.from_numpy(as_input_of(dtype, given, what))
 
 
 class Module:

@@ -13,7 +13,7 @@ from .._checkpoint.model import Checkpoint, Parameters
 from .._errors import InvalidArgument, InvalidExternalData
 from .._files import FilePath, expand
 from .._source import check_beside, opened
-from .._tensors import Array, as_array
+from .._tensors import Array, as_array, as_input_of
 from . import _schema as schema
 from ._graph import Graph, Input, read_graph, trained_inputs
 from ._load import load_checkpoint
@@ -168,8 +168,9 @@ def _match(path: str, graph: Graph, weights: Mapping[str, Any]) -> Checkpoint:
 def _as_input(name: str, wanted: Input, value: ArrayLike) -> Array:
     array = np.asarray(value)
     dtype = schema.DTYPES.get(wanted.data_type)
-    if dtype is not None and np.can_cast(array.dtype, dtype, "same_kind"):
-        array = array.astype(dtype, copy=False)  # ONNX Runtime would ignore the byte order
+    # This also mends the byte order, which ONNX Runtime would ignore.
+    if dtype is not None and array.dtype != dtype and np.can_cast(array.dtype, dtype, "same_kind"):
+        array = as_input_of(dtype, array, f"input {name!r}")
     if not _accepts(wanted, array):
         raise InvalidArgument(_mismatch(f"input {name!r}", wanted, array))
     if array.shape[:1] == (0,):  # its losses divide by the count, which kills the process

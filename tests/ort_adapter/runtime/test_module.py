@@ -113,6 +113,7 @@ def test_batches_as_people_have_them(module, batch):
         ((X,), r"takes 2 inputs, \['x', 'labels'\], not 1"),
         ((X[:, :3], Y), r"input 'x' must be float32 of shape \(None, 8\)"),
         ((X, Y / 2), "input 'labels' must be int64"),
+        ((X, np.full(Y.shape, 2**64 - 1, np.uint64)), "input 'labels' is int64, which cannot hold"),
         ((X[:0], Y[:0]), "empty batch"),
         ((X, Y[:3]), "shape of logit and label does not match"),
     ],
