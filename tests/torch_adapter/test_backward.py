@@ -1,5 +1,7 @@
 """Stepping during backward."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -7,6 +9,14 @@ from torch.utils.checkpoint import checkpoint
 import firmstep
 from firmstep.torch import AdamW
 from torch_adapter.twins import KINDS, STATE_DTYPES, TiedModel, assert_same, snapshot, tokens
+
+per_tensor = firmstep.torch.Optimizer.backward_and_step_per_tensor
+
+
+def ordinary(opt, loss):
+    loss.backward()
+    opt.step()
+    opt.zero_grad()
 
 
 @pytest.mark.filterwarnings("error")
@@ -31,13 +41,8 @@ def test_equals_the_ordinary_step(kind, settings, state_dtype):
             assert all(p.grad is None for p in params)
         return snapshot(opt), opt.last_step.grad_norm
 
-    def ordinary(opt, loss):
-        loss.backward()
-        opt.step()
-        opt.zero_grad()
-
     expected, norm = run(ordinary)
-    got, got_norm = run(firmstep.torch.Optimizer.backward_and_step_per_tensor)
+    got, got_norm = run(per_tensor)
     assert_same(got, expected)
     assert got_norm == pytest.approx(norm)
 
@@ -96,14 +101,107 @@ def test_skipping_leaves_out_one_tensor():
     assert (opt.last_step.applied, opt.skipped_steps) == (False, 1)
 
 
-def test_a_layer_used_twice_under_checkpointing():
-    def run(forward):
-        torch.manual_seed(0)
-        layer, x = torch.nn.Linear(3, 3), torch.ones(3, requires_grad=True)
-        opt = AdamW(layer.parameters())
-        opt.backward_and_step_per_tensor(forward(layer, forward(layer, x)).sum())
-        return snapshot(opt)
+# ---- Weights that backward reads after their gradient is complete ----
 
-    assert_same(run(lambda f, x: checkpoint(f, x, use_reentrant=False)), run(lambda f, x: f(x)))
-    with pytest.raises(firmstep.InvalidState, match="use_reentrant=False"):
-        run(lambda f, x: checkpoint(f, x, use_reentrant=True))
+
+def run_layers(forward, finish, **keywords):
+    """Also gives the most gradients that were waiting when another arrived."""
+    torch.manual_seed(0)
+    layers = torch.nn.ModuleList(torch.nn.Linear(3, 3) for _ in range(4))
+    params, held = list(layers.parameters()), []
+    opt = firmstep.torch.SGD(params, lr=0.5, momentum=0.9)
+    for p in params:
+        p.register_hook(lambda _: held.append(sum(q.grad is not None for q in params)))
+    for _ in range(2):
+        finish(opt, forward(layers, torch.randn(2, 2, 3, requires_grad=True)).sum(), **keywords)
+    return snapshot(opt), max(held)
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, get):
+        ctx.factor, ctx.shape = get(), x.shape
+        return x * torch.as_tensor(ctx.factor)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * torch.as_tensor(ctx.factor), None
+
+
+def under_no_grad(x, w):
+    with torch.no_grad():
+        factor = w[0] * 2
+    return x * factor
+
+
+def in_place_on_a_view(x, w):
+    x = x + 1
+    x[0].mul_(w.data[1])
+    return x
+
+
+SIDE_USES = {
+    "detach": lambda x, w: x @ w.detach(),
+    "data": lambda x, w: x @ w.data,
+    "part of data": lambda x, w: x * w.data[2, 2],
+    "numpy": lambda x, w: x @ torch.from_numpy(w.detach().numpy()),
+    "no_grad": under_no_grad,
+    "in place on a view": lambda x, w: in_place_on_a_view(x, w).sin(),
+    "tensor in ctx": lambda x, w: Scale.apply(x, lambda: w.data[0]),
+    "array in ctx": lambda x, w: Scale.apply(x, lambda: w.data[0].numpy()),
+}
+WRAPPERS = {
+    "plain": lambda f, x: f(x),
+    "checkpoint": partial(checkpoint, use_reentrant=False),
+    "reentrant": partial(checkpoint, use_reentrant=True),
+}
+
+
+def with_side_use(use, wrap):
+    def forward(layers, x):
+        x = wrap(lambda x: use(x, layers[2].weight), layers[0](x))
+        for layer in layers[1:]:
+            x = wrap(layer, x.tanh())
+        return x
+
+    return forward
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+@pytest.mark.parametrize("use", SIDE_USES.values(), ids=SIDE_USES)
+def test_a_weight_is_not_updated_while_it_may_be_read(use, wrap):
+    forward = with_side_use(use, wrap)
+    assert_same(run_layers(forward, per_tensor)[0], run_layers(forward, ordinary)[0])
+
+
+@pytest.mark.parametrize("use", ["data", "in place on a view", "tensor in ctx"])
+def test_only_that_weight_waits(use):
+    assert run_layers(with_side_use(SIDE_USES[use], WRAPPERS["plain"]), per_tensor)[1] == 1
+
+
+def test_a_checkpoint_that_the_graph_hides_is_stopped():
+    def forward(layers, x):
+        x = checkpoint(in_place_on_a_view, layers[0](x), layers[1].weight[:], use_reentrant=False)
+        return layers[2](layers[1](x))
+
+    with pytest.raises(RuntimeError, match="could not foresee"):
+        run_layers(forward, per_tensor)
+    run_layers(with_side_use(SIDE_USES["data"], WRAPPERS["checkpoint"]), per_tensor)  # no trace
+
+
+def test_checkpoints_need_not_be_waited_for():
+    forward = with_side_use(lambda x, w: x.sin(), WRAPPERS["checkpoint"])
+    got, held = run_layers(forward, per_tensor, wait_for_recomputation=False)
+    assert_same(got, run_layers(forward, ordinary)[0])
+    assert held == 0
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_a_layer_used_twice(wrap):
+    def forward(layers, x):
+        return wrap(layers[0], wrap(layers[0], x))
+
+    assert_same(run_layers(forward, per_tensor)[0], run_layers(forward, ordinary)[0])
+    if wrap is WRAPPERS["reentrant"]:
+        with pytest.raises(firmstep.InvalidState, match="use_reentrant=False"):
+            run_layers(forward, per_tensor, wait_for_recomputation=False)

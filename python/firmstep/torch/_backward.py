@@ -3,14 +3,15 @@
 import math
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from torch import Tensor
+from torch._C._autograd import _saved_tensors_hooks_disable
 
 from .._errors import InvalidArgument, InvalidState
 from .._optimizer import StepInfo
 from ._binding import Binding
+from ._graph import Node, Readers, feeders_of, is_sealed
 from ._ranks import Ranks
 from ._settings import ParamGroup
 from ._state import State
@@ -19,8 +20,10 @@ from ._state import State
 class PerTensorBackward:
     """One backward pass. It travels through `step` in the place of a closure."""
 
-    def __init__(self, loss: Tensor) -> None:
+    def __init__(self, loss: Tensor, wait_for_recomputation: bool) -> None:
         self._loss = loss
+        self._wait_for_recomputation = wait_for_recomputation
+        self._held: list[int] = []  # their gradients are complete, but they may yet be read
         self._steps: dict[int, StepInfo] = {}
 
     def __call__(self) -> Tensor:
@@ -51,18 +54,48 @@ class PerTensorBackward:
 
     def _backward(self, binding: Binding) -> None:
         parameters: list[Any] = [member.parameter for member in binding.members]
-        with ExitStack() as hooks:
+        feeders = feeders_of(self._loss)
+        readers = Readers(feeders, parameters, self._wait_for_recomputation)
+
+        def step_or_hold(index: int, _: object = None) -> None:
+            if readers.may_read(index):
+                self._held.append(index)
+            else:
+                self._step_one(binding, index)
+
+        def after(node: Node, *_: object) -> None:
+            if readers.strike_off(node):
+                held, self._held = self._held, []
+                for index in held:
+                    step_or_hold(index)
+
+        with ExitStack() as stack:
+            keep = stack.enter_context
             for index, parameter in enumerate(parameters):
                 if parameter.requires_grad and parameter.is_leaf:
-                    hook = partial(self._step_one, binding, index)
-                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
-            for node in _feeders_of_tied_weights(self._loss):
-                hooks.enter_context(node.register_hook(_without_view_history))
+                    keep(parameter.register_post_accumulate_grad_hook(partial(step_or_hold, index)))
+            for node in readers.nodes:
+                keep(node.register_hook(partial(after, node)))
+                if is_sealed(node) and self._wait_for_recomputation:
+                    keep(node.register_prehook(self._forbid_late_recomputation))
+            for leaf, nodes in feeders.items():
+                for node in nodes if len(nodes) > 1 and hasattr(leaf, "variable") else ():
+                    keep(node.register_hook(_without_view_history))
             self._loss.backward()  # type: ignore[no-untyped-call]
-        for index, parameter in enumerate(parameters):  # gradients left by earlier passes
-            self._step_one(binding, index, parameter)
+        for index in range(len(parameters)):  # gradients left by earlier passes
+            self._step_one(binding, index)
 
-    def _step_one(self, binding: Binding, index: int, parameter: Tensor) -> None:
+    def _forbid_late_recomputation(self, _: object) -> None:
+        """A checkpoint of sealed nodes alone shows only as it starts. This lasts for one node."""
+        if self._steps:
+            _saved_tensors_hooks_disable(
+                "backward_and_step_per_tensor met a checkpoint that it could not foresee, after "
+                "weights were updated; replace the in-place operations in it",
+                fail_if_non_empty=False,
+            )
+
+    def _step_one(self, binding: Binding, index: int) -> None:
+        parameter = binding.members[index].parameter
         if (gradient := parameter.grad) is None:
             return
         parameter.grad = None
@@ -75,20 +108,6 @@ class PerTensorBackward:
         self._steps[index] = binding.core.step(table)  # type: ignore[arg-type]
         if self._steps[index].applied:
             binding.mark_written([index])
-
-
-def _feeders_of_tied_weights(loss: Tensor) -> list[Any]:
-    """The nodes of the graph that each give a leaf one of its several gradients."""
-    feeders: dict[Any, list[Any]] = {}
-    pending = [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        for child, _ in node.next_functions if node else ():
-            if child not in feeders:
-                pending.append(child)
-            feeders.setdefault(child, []).append(node)
-    tied = [some for leaf, some in feeders.items() if len(some) > 1 and hasattr(leaf, "variable")]
-    return list(chain.from_iterable(tied))
 
 
 def _without_view_history(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Any, ...]:

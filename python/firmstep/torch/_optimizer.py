@@ -114,14 +114,20 @@ class Optimizer(torch.optim.Optimizer):
             raise
         return info
 
-    def backward_and_step_per_tensor(self, loss: Tensor) -> None:
+    def backward_and_step_per_tensor(
+        self, loss: Tensor, *, wait_for_recomputation: bool = True
+    ) -> None:
         """Does the work of `loss.backward()`, `step()` and `zero_grad()` in less memory.
 
         Each tensor is updated as soon as its gradient is complete, and the gradient is then freed.
         The results are those of the ordinary step, but all-or-nothing holds only per tensor: when
         one is refused, others have already been updated. It cannot clip or span processes.
+
+        An activation checkpoint may read any weight, so updates wait for the last to recompute.
+        They need not if no checkpoint reads a weight without giving it a gradient.
         """
-        self.step(PerTensorBackward(loss))  # so that hooks and schedulers see a step
+        # Through step(), so that hooks and schedulers see one.
+        self.step(PerTensorBackward(loss, wait_for_recomputation))
 
     # ---- Memory and options ----
 
