@@ -256,6 +256,15 @@ fstep_status fstep_allocate_state_for(fstep_optimizer *optimizer, const fstep_te
 fstep_status fstep_reserve_sums(fstep_optimizer *optimizer, size_t count, float **sums,
                                 fstep_error *error);
 
+typedef struct fstep_mark {
+    unsigned char *low, *high; /* the arena's free space */
+} fstep_mark;
+
+/* Rewinding releases the groups, parameters, state and sums that were added since the mark, and
+ * voids later marks. A parameter that loses its history starts afresh. Settings stay. */
+fstep_mark fstep_get_mark(const fstep_optimizer *optimizer);
+fstep_status fstep_rewind(fstep_optimizer *optimizer, fstep_mark mark, fstep_error *error);
+
 /* Follows the named parameter to new memory of the same shape and layout. */
 fstep_status fstep_move_parameter(fstep_optimizer *optimizer, const fstep_tensor *parameter,
                                   fstep_error *error);

@@ -12,10 +12,6 @@
 #define FSTEP_RECORD_ALIGN 8
 #define FSTEP_ARENA_PADDING (FSTEP_LINE - 1)
 
-typedef struct fstep_mark {
-    unsigned char *low, *high; /* the free space */
-} fstep_mark;
-
 typedef struct fstep_arena {
     unsigned char *buffer;
     size_t size;

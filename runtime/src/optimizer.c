@@ -125,14 +125,7 @@ static fstep_status register_or_undo(fstep_optimizer *optimizer, const fstep_gro
     fstep_slot **slots_end = optimizer->slots_end;
     const fstep_status status = register_groups(optimizer, groups, count, error);
     if (status != FSTEP_OK) {
-        for (fstep_slot *slot = *slots_end; slot; slot = slot->next) {
-            fstep_index_remove(optimizer, FSTEP_BY_NAME, slot);
-            fstep_index_remove(optimizer, FSTEP_BY_ADDRESS, slot);
-            --optimizer->slot_count;
-        }
-        *(optimizer->groups_end = groups_end) = NULL;
-        *(optimizer->slots_end = slots_end) = NULL;
-        fstep_arena_rollback(&optimizer->arena, mark);
+        fstep_truncate(optimizer, groups_end, slots_end, mark);
     }
     return status;
 }

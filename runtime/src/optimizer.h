@@ -131,6 +131,19 @@ void fstep_index_insert(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot 
 void fstep_index_remove(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot *slot);
 fstep_slot *fstep_find_overlap(const fstep_optimizer *optimizer, fstep_extent extent);
 
+/* Ends the two lists at these links, and the arena at `mark`. */
+static inline void fstep_truncate(fstep_optimizer *optimizer, fstep_group **groups_end,
+                                  fstep_slot **slots_end, fstep_mark mark) {
+    for (fstep_slot *slot = *slots_end; slot; slot = slot->next) {
+        fstep_index_remove(optimizer, FSTEP_BY_NAME, slot);
+        fstep_index_remove(optimizer, FSTEP_BY_ADDRESS, slot);
+        --optimizer->slot_count;
+    }
+    *(optimizer->groups_end = groups_end) = NULL;
+    *(optimizer->slots_end = slots_end) = NULL;
+    fstep_arena_rollback(&optimizer->arena, mark);
+}
+
 /* slot.c */
 size_t fstep_slot_bytes(const fstep_tensor *parameter);
 fstep_status fstep_check_placement(const fstep_optimizer *optimizer, const fstep_tensor *tensor,

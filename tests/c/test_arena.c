@@ -137,6 +137,44 @@ static void only_the_lent_part_of_the_arena_may_hold_gradients(void) {
     REFUSED(fstep_step(optimizer, &gradient, 1, NULL, error), FSTEP_OVERLAPS_ARENA);
 }
 
+static void rewinding_restores_every_record(void) {
+    const fstep_config config = {.algorithm = fstep_adamw(), .defer_state = true};
+    fstep_group_spec first = usual_group(config.algorithm), second = first;
+    first.count = second.count = 1;
+    second.tensors = &parameters[1];
+    for (int join = 0; join < 2; ++join) {
+        fstep_optimizer *optimizer = create_sized(config, first, sizeof world.arena);
+        second.join = join ? fstep_next_group(optimizer, NULL) : NULL;
+        const fstep_mark mark = fstep_get_mark(optimizer);
+        remember_world();
+        OK(fstep_add_groups(optimizer, &second, 1, NULL));
+        OK(fstep_allocate_state(optimizer, NULL));
+        OK(fstep_reserve_sums(optimizer, A, &(float *){NULL}, NULL));
+        OK(fstep_set_slot_history(optimizer, fstep_find_slot(optimizer, "a"), 7, true, NULL));
+        OK(fstep_rewind(optimizer, mark, NULL));
+        CHECK(world_is_unchanged());
+    }
+}
+
+static void rewinding_keeps_what_is_older_and_takes_only_its_own_marks(void) {
+    fstep_optimizer *optimizer = create_adamw();
+    OK(fstep_reserve_sums(optimizer, A, &(float *){NULL}, NULL));
+    OK(fstep_step(optimizer, gradients, 2, NULL, NULL));
+    const fstep_mark mark = fstep_get_mark(optimizer);
+    remember_world();
+    OK(fstep_rewind(optimizer, mark, NULL));
+    CHECK(world_is_unchanged());
+    const fstep_mark others[] = {{NULL, mark.high},
+                                 {mark.low + FSTEP_LINE, mark.high},
+                                 {mark.low, mark.high - 8},
+                                 {mark.low, world.arena + sizeof world.arena}};
+    for (size_t i = 0; i < COUNT(others); ++i) {
+        REFUSED(fstep_rewind(optimizer, others[i], error), FSTEP_BAD_CHOICE);
+    }
+    OK(fstep_prepare(optimizer, gradients, 2, NULL, NULL));
+    REFUSED(fstep_rewind(optimizer, mark, error), FSTEP_STEP_PENDING);
+}
+
 void test_arena(void) {
     const fstep_algorithm *adamw = fstep_adamw(), *sgd = fstep_sgd();
     fstep_group_spec momentum = usual_group(sgd);
@@ -150,4 +188,6 @@ void test_arena(void) {
     deferred_state_starts_at_zero_however_it_is_reserved();
     growth_stops_at_the_end_of_the_arena();
     only_the_lent_part_of_the_arena_may_hold_gradients();
+    rewinding_restores_every_record();
+    rewinding_keeps_what_is_older_and_takes_only_its_own_marks();
 }
