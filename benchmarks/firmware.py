@@ -24,6 +24,7 @@ USES = {
 class Flash(NamedTuple):
     ours: int
     """Code and constants."""
+    with_lto: int
     libgcc: int
     libc: int
     static_data: int
@@ -43,6 +44,7 @@ class Footprint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._objects = CORTEX_M4F.compile(CORE, folder / "core", *SMALL, "-fcallgraph-info=su")
+        self._lto_objects = CORTEX_M4F.compile(CORE, folder / "lto", *SMALL, "-flto")
 
     def _link(self, functions: list[str], *inputs: str | Path) -> Path:
         program = self._folder / "kept.elf"
@@ -61,13 +63,8 @@ class Footprint:
 
         every = "-lm", "-lc_nano", "-lgcc"
         ours, with_libgcc, total = (size("text|rodata", *libs) for libs in ((), ["-lgcc"], every))
-        return Flash(ours, with_libgcc - ours, total - with_libgcc, size("data|bss", *every))
-
-    def smallest_program(self) -> int:
-        """Float32 AdamW with its caller, optimised as a whole, without libgcc and libc."""
-        source = Path(__file__).with_name("firmware_smallest.c")
-        objects = CORTEX_M4F.compile([source, *CORE], self._folder / "whole", *SMALL, "-flto")
-        return _bytes_in("text|rodata", self._link(["train"], *SMALL, "-flto", *objects))
+        lto = _bytes_in("text|rodata", self._link(functions, *SMALL, "-flto", *self._lto_objects))
+        return Flash(ours, lto, with_libgcc - ours, total - with_libgcc, size("data|bss", *every))
 
     def stacks(self) -> dict[str, int]:
         """The worst case of each public function."""
@@ -106,8 +103,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         core = Footprint(Path(folder))
         flash = {name: core.flash(functions) for name, functions in USES.items()}
-        table("Flash", ["firmstep", "libgcc", "libc", "static RAM"], flash)
-        print(f"  {'smallest AdamW program, -flto':30} {core.smallest_program():12,}")
+        table("Flash", ["firmstep", "with -flto", "libgcc", "libc", "static RAM"], flash)
         table("Arena", ["bytes"], {name: (size,) for name, size in core.records().items()})
         stacks = core.stacks()
         stacks["any function"] = max(stacks.values())

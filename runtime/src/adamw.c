@@ -21,9 +21,11 @@ static float gradient_limit(const fstep_group *group) {
     return FSTEP_SAFE_GRADIENT;
 }
 
-/* 1 - beta^step, by squaring. */
-FSTEP_NOINLINE static double bias_correction(double beta, uint64_t step) {
-    double power = 1;
+/* Sets up a moving average. Returns its bias correction, 1 - beta^step, or 1 for step 0. */
+FSTEP_NOINLINE static double average(double beta, uint64_t step, fstep_average *c) {
+    c->keep = (float)beta;
+    c->gain = (float)(1 - beta);
+    double power = step ? 1 : 0;
     for (; step; step >>= 1, beta *= beta) {
         if (step & 1) {
             power *= beta;
@@ -34,27 +36,23 @@ FSTEP_NOINLINE static double bias_correction(double beta, uint64_t step) {
 
 /* Both variants, with or without bias correction, reduce to one formula:
  *     w = keep * w - step_size * m / (sqrt(v) + eps) */
-static void derive(const fstep_slot *slot, fstep_coefficients *c) {
+static void derive(const fstep_slot *slot, fstep_coefficients *coefficients) {
+    fstep_adamw_coefficients *c = &coefficients->adamw;
     const fstep_hyper *hyper = &slot->group->hyper;
-    const double lr = slot->group->progress.lr;
-    const double keep = 1 - lr * hyper->weight_decay;
-    double step_size = lr, eps = hyper->eps;
-    if (hyper->correct_bias) {
-        const uint64_t step = fstep_next_count(slot->step);
-        const double root = (double)__builtin_sqrtf((float)bias_correction(hyper->beta2, step));
-        step_size *= root / bias_correction(hyper->beta1, step);
-        eps *= hyper->variant == FSTEP_TORCH ? root : 1;
+    const uint64_t step = hyper->correct_bias ? fstep_next_count(slot->step) : 0;
+    const double root = (double)__builtin_sqrtf((float)average(hyper->beta2, step, &c->second));
+    double step_size = slot->group->progress.lr * (root / average(hyper->beta1, step, &c->first));
+    const double keep = 1 - slot->group->progress.lr * hyper->weight_decay;
+    double eps = hyper->eps;
+    if (hyper->variant == FSTEP_TORCH) {
+        eps *= root;
+    } else {
+        step_size *= keep;
     }
-    c->adamw = (fstep_adamw_coefficients){
-        .beta1 = (float)hyper->beta1,
-        .gain1 = (float)(1 - hyper->beta1),
-        .beta2 = (float)hyper->beta2,
-        .gain2 = (float)(1 - hyper->beta2),
-        .eps = (float)eps > FLT_MIN ? (float)eps : FLT_MIN,
-        .keep = (float)keep,
-        .step_size = (float)(hyper->variant == FSTEP_TORCH ? step_size : step_size * keep),
-        .amsgrad = hyper->amsgrad,
-    };
+    c->keep = (float)keep;
+    c->step_size = (float)step_size;
+    c->eps = (float)eps > FLT_MIN ? (float)eps : FLT_MIN;
+    c->amsgrad = hyper->amsgrad;
 }
 
 const fstep_algorithm *fstep_adamw(void) {

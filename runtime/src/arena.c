@@ -1,17 +1,20 @@
 #include "arena.h"
 
-fstep_arena fstep_arena_over(void *buffer, size_t size) {
-    fstep_arena arena = {.buffer = buffer, .size = size, .used = FSTEP_ARENA_PADDING};
+void fstep_arena_init(fstep_arena *arena, void *buffer, size_t size) {
+    arena->buffer = buffer;
+    arena->size = size;
+    arena->capacity = FSTEP_ARENA_PADDING;
     if (size > FSTEP_ARENA_PADDING) {
-        const size_t usable = size - FSTEP_ARENA_PADDING;
-        arena.free.low = arena.buffer + (-(uintptr_t)buffer & (FSTEP_LINE - 1));
-        arena.free.high = arena.free.low + (usable - usable % FSTEP_RECORD_ALIGN);
+        const size_t usable =
+            (size - FSTEP_ARENA_PADDING) / FSTEP_RECORD_ALIGN * FSTEP_RECORD_ALIGN;
+        arena->capacity += usable;
+        arena->low = arena->buffer + (-(uintptr_t)buffer & (FSTEP_LINE - 1));
+        arena->high = arena->low + usable;
     }
-    return arena;
 }
 
 fstep_status fstep_arena_check(const fstep_arena *arena, size_t bytes, fstep_error *error) {
-    const size_t required = fstep_add(arena->used, bytes);
+    const size_t required = fstep_add(fstep_arena_used(arena), bytes);
     if (required == SIZE_MAX) {
         return fstep_fail(error, FSTEP_SIZE_OVERFLOW, "the arena");
     }
@@ -26,21 +29,7 @@ fstep_status fstep_arena_check(const fstep_arena *arena, size_t bytes, fstep_err
     return status;
 }
 
-void *fstep_arena_take_moments(fstep_arena *arena, size_t bytes) {
-    arena->used += bytes;
-    arena->free.low += bytes;
-    return arena->free.low - bytes;
-}
-
 void *fstep_arena_take_record(fstep_arena *arena, size_t bytes) {
-    arena->used += bytes;
-    arena->free.high -= bytes;
-    return arena->free.high;
-}
-
-void fstep_arena_rollback(fstep_arena *arena, fstep_mark mark) {
-    const size_t records = (size_t)(mark.high - arena->free.high);
-    __builtin_memset(arena->free.high, 0, records); /* leave no trace of a refused call */
-    arena->used -= records + (size_t)(arena->free.low - mark.low);
-    arena->free = mark;
+    arena->high -= bytes;
+    return __builtin_memset(arena->high, 0, bytes);
 }

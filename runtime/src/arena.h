@@ -15,18 +15,27 @@
 typedef struct fstep_arena {
     unsigned char *buffer;
     size_t size;
-    fstep_mark free;
-    size_t used;
+    size_t capacity;           /* what is used once no space is left */
+    unsigned char *low, *high; /* the free space; setting them back releases what was taken */
 } fstep_arena;
 
-fstep_arena fstep_arena_over(void *buffer, size_t size);
+/* `arena` starts out zeroed. */
+void fstep_arena_init(fstep_arena *arena, void *buffer, size_t size);
+
+static inline size_t fstep_arena_used(const fstep_arena *arena) {
+    return arena->capacity - (size_t)((uintptr_t)arena->high - (uintptr_t)arena->low);
+}
 
 /* The only way to fail: check the sum first, then take its parts. */
 fstep_status fstep_arena_check(const fstep_arena *arena, size_t bytes, fstep_error *error);
-void *fstep_arena_take_moments(fstep_arena *arena, size_t bytes); /* a multiple of FSTEP_LINE */
-void *fstep_arena_take_record(fstep_arena *arena, size_t bytes);  /* of FSTEP_RECORD_ALIGN */
 
-/* Releases all that was taken since `arena->free` was `mark`. */
-void fstep_arena_rollback(fstep_arena *arena, fstep_mark mark);
+/* `bytes` is a multiple of FSTEP_LINE. The memory is left as it is. */
+static inline void *fstep_arena_take_moments(fstep_arena *arena, size_t bytes) {
+    arena->low += bytes;
+    return arena->low - bytes;
+}
+
+/* `bytes` is a multiple of FSTEP_RECORD_ALIGN. The memory is zeroed. */
+void *fstep_arena_take_record(fstep_arena *arena, size_t bytes);
 
 #endif

@@ -65,6 +65,14 @@ _Static_assert(sizeof 0.1 == 8, "compile firmstep without -fsingle-precision-con
 /* Fills in `error` and returns the status that belongs to `reason`. */
 fstep_status fstep_fail(fstep_error *error, fstep_reason reason, const char *subject);
 
+/* A function whose name ends in `fault` gives the reason to refuse something, or this. */
+#define FSTEP_SOUND ((fstep_reason)0)
+
+static inline fstep_status fstep_refuse_if(fstep_error *error, fstep_reason fault,
+                                           const char *subject) {
+    return fault ? fstep_fail(error, fault, subject) : FSTEP_OK;
+}
+
 /* Sizes saturate at SIZE_MAX instead of wrapping, so a whole sum needs one check, at its end. */
 static inline size_t fstep_add(size_t a, size_t b) { return a > SIZE_MAX - b ? SIZE_MAX : a + b; }
 

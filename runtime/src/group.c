@@ -28,7 +28,7 @@ fstep_status fstep_check_hyper(const fstep_algorithm *algorithm, const fstep_hyp
     }
     FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_RATE, "lr", hyper->lr));
     FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_RATE, "weight_decay", hyper->weight_decay));
-    FSTEP_TRY(fstep_check_schedule(&hyper->schedule, error));
+    FSTEP_TRY(fstep_refuse_if(error, fstep_schedule_fault(&hyper->schedule), "schedule"));
     return algorithm->check(hyper, error);
 }
 

@@ -10,11 +10,12 @@ static uint32_t priority(const fstep_slot *slot) {
     return hash * 0x85EBCA77u;
 }
 
-/* The child of `node` under which `slot` belongs. */
-static int side(fstep_tree tree, const fstep_slot *slot, const fstep_slot *node) {
-    return tree == FSTEP_BY_NAME
-               ? fstep_compare_names(fstep_slot_name(slot), fstep_slot_name(node)) > 0
-               : (uintptr_t)slot->data > (uintptr_t)node->data;
+/* The link of `node` under which `slot` belongs. */
+static fstep_slot **toward(const fstep_slot *slot, fstep_tree tree, fstep_slot *node) {
+    const bool above = tree == FSTEP_BY_NAME
+                           ? fstep_compare_names(fstep_slot_name(slot), fstep_slot_name(node)) > 0
+                           : (uintptr_t)slot->data > (uintptr_t)node->data;
+    return &node->children[tree][above];
 }
 
 static bool is_indexed(fstep_tree tree, const fstep_slot *slot) {
@@ -27,18 +28,22 @@ void fstep_index_insert(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot 
     }
     fstep_slot **link = &optimizer->roots[tree];
     while (*link && priority(*link) > priority(slot)) {
-        link = &(*link)->children[tree][side(tree, slot, *link)];
+        link = toward(slot, tree, *link);
     }
     /* The slot takes this subtree's place and splits it in two. */
-    fstep_slot **ends[2] = {&slot->children[tree][0], &slot->children[tree][1]};
-    for (fstep_slot *node = *link; node;) {
-        const int toward = side(tree, slot, node);
-        *ends[!toward] = node;
-        ends[!toward] = &node->children[tree][toward];
-        node = *ends[!toward];
-    }
-    *ends[0] = *ends[1] = NULL;
+    fstep_slot *node = *link, **lower = slot->children[tree], **upper = lower + 1;
     *link = slot;
+    for (; node; node = *link) {
+        link = toward(slot, tree, node);
+        if (link == node->children[tree]) {
+            *upper = node;
+            upper = link;
+        } else {
+            *lower = node;
+            lower = link;
+        }
+    }
+    *lower = *upper = NULL;
 }
 
 void fstep_index_remove(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot *slot) {
@@ -47,7 +52,7 @@ void fstep_index_remove(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot 
     }
     fstep_slot **link = &optimizer->roots[tree];
     while (*link != slot) {
-        link = &(*link)->children[tree][side(tree, slot, *link)];
+        link = toward(slot, tree, *link);
     }
     /* Its two subtrees zip together into its place. */
     fstep_slot *halves[2] = {slot->children[tree][0], slot->children[tree][1]};

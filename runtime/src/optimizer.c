@@ -5,7 +5,7 @@ fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *err
     if (!optimizer) {
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, "optimizer");
     }
-    if (optimizer->pending.mark.low) {
+    if (optimizer->pending.mark) {
         return fstep_fail(error, FSTEP_STEP_PENDING, NULL);
     }
     if (optimizer->torn_weights || optimizer->torn_state) {
@@ -18,38 +18,56 @@ static fstep_status check_norm(double max_grad_norm, fstep_error *error) {
     return fstep_check_range(error, FSTEP_BAD_NORM, "max_grad_norm", max_grad_norm);
 }
 
-static fstep_status resolve(const fstep_config *given, fstep_config *config, fstep_error *error) {
-    if (!given || !given->algorithm) {
+/* A draft is an optimizer that is not yet in an arena. It starts out zeroed. */
+static fstep_status configure(fstep_optimizer *draft, const fstep_config *config,
+                              fstep_error *error) {
+    if (!config || !config->algorithm) {
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, "algorithm");
     }
-    *config = *given;
-    config->state = given->state ? given->state : fstep_float32_state();
-    return check_norm(given->max_grad_norm, error);
+    draft->config = *config;
+    draft->config.state = config->state ? config->state : fstep_float32_state();
+    return check_norm(config->max_grad_norm, error);
 }
 
-/* Checks names, shapes and settings, and adds what the groups need to `layout`. Both the size
- * query and the real allocation go through here. */
-static fstep_status lay_out(const fstep_config *config, size_t tensors,
-                            const fstep_group_spec *groups, size_t count, fstep_layout *layout,
-                            fstep_error *error) {
-    for (size_t g = 0; g < count; ++g) {
-        if (!groups || (groups[g].count && !groups[g].tensors)) {
+static bool owns(const fstep_optimizer *optimizer, const fstep_group *group) {
+    return (uintptr_t)group - (uintptr_t)optimizer->arena.buffer < optimizer->arena.size;
+}
+
+/* Checks all that can be known before the arena is written, and adds what the groups need to
+ * `layout`. Both the size query, which has no arena, and the real allocation go through here. */
+static fstep_status lay_out(const fstep_optimizer *optimizer, const fstep_group_spec *spec,
+                            size_t count, fstep_layout *layout, fstep_error *error) {
+    const fstep_config *config = &optimizer->config;
+    const bool placed = optimizer->arena.buffer;
+    for (size_t room = FSTEP_MAX_TENSORS - optimizer->slot_count; count--; ++spec) {
+        if (!spec || (spec->count && !spec->tensors)) {
             return fstep_fail(error, FSTEP_NULL_ARGUMENT, "groups");
         }
-        const fstep_group_spec *spec = &groups[g];
-        const fstep_hyper *hyper = spec->join ? &spec->join->hyper : &spec->hyper;
-        FSTEP_TRY(fstep_check_hyper(config->algorithm, hyper, error));
-        tensors = fstep_add(tensors, spec->count);
-        if (tensors > FSTEP_MAX_TENSORS) {
+        if (spec->count > room) {
             return fstep_fail(error, FSTEP_TOO_MANY_TENSORS, NULL);
         }
-        layout->fixed = fstep_add(layout->fixed, spec->join ? 0 : FSTEP_GROUP_BYTES);
+        room -= spec->count;
+        const fstep_hyper *hyper = &spec->hyper;
+        if (!spec->join) {
+            layout->fixed = fstep_add(layout->fixed, FSTEP_GROUP_BYTES);
+        } else if (!placed || owns(optimizer, spec->join)) {
+            hyper = &spec->join->hyper;
+        } else {
+            return fstep_fail(error, FSTEP_BAD_CHOICE, "join");
+        }
+        FSTEP_TRY(fstep_check_hyper(config->algorithm, hyper, error));
         for (size_t t = 0; t < spec->count; ++t) {
             const fstep_tensor *tensor = &spec->tensors[t];
-            FSTEP_TRY(fstep_check_shape(tensor, error));
+            fstep_reason fault = fstep_shape_fault(tensor);
+            if (!fault && placed) {
+                fault = fstep_placement_fault(optimizer, tensor);
+            }
+            if (fault) {
+                return fstep_fail(error, fault, tensor->name);
+            }
+            layout->metadata += fstep_slot_bytes(tensor); /* under 2^31 in all, by the limits */
             const size_t state = fstep_state_bytes(config, hyper, fstep_element_count(tensor));
             layout->state = fstep_add(layout->state, state);
-            layout->metadata = fstep_add(layout->metadata, fstep_slot_bytes(tensor));
         }
     }
     layout->total = fstep_add(fstep_add(layout->fixed, layout->metadata), layout->state);
@@ -62,31 +80,18 @@ fstep_status fstep_plan(const fstep_config *config, const fstep_group_spec *grou
     if (!layout) {
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, "layout");
     }
-    fstep_config resolved;
+    fstep_optimizer draft = {0};
     fstep_layout planned = {.fixed = FSTEP_FIXED_BYTES(0)};
-    FSTEP_TRY(resolve(config, &resolved, error));
-    FSTEP_TRY(lay_out(&resolved, 0, groups, count, &planned, error));
+    FSTEP_TRY(configure(&draft, config, error));
+    FSTEP_TRY(lay_out(&draft, groups, count, &planned, error));
     *layout = planned;
     return FSTEP_OK;
 }
 
-static bool owns(const fstep_optimizer *optimizer, const fstep_group *group) {
-    return (uintptr_t)group - (uintptr_t)optimizer->arena.buffer < optimizer->arena.size;
-}
-
-/* Everything that can be known before the arena is written. */
-static fstep_status check_groups(const fstep_optimizer *optimizer, const fstep_group_spec *groups,
-                                 size_t count, size_t extra_bytes, fstep_error *error) {
+static fstep_status check_room(const fstep_optimizer *optimizer, const fstep_group_spec *groups,
+                               size_t count, size_t extra_bytes, fstep_error *error) {
     fstep_layout layout = {.fixed = extra_bytes};
-    FSTEP_TRY(lay_out(&optimizer->config, optimizer->slot_count, groups, count, &layout, error));
-    for (size_t g = 0; g < count; ++g) {
-        if (groups[g].join && !owns(optimizer, groups[g].join)) {
-            return fstep_fail(error, FSTEP_BAD_CHOICE, "join");
-        }
-        for (size_t t = 0; t < groups[g].count; ++t) {
-            FSTEP_TRY(fstep_check_placement(optimizer, &groups[g].tensors[t], error));
-        }
-    }
+    FSTEP_TRY(lay_out(optimizer, groups, count, &layout, error));
     const size_t deferred = optimizer->config.defer_state ? layout.state : 0;
     return fstep_arena_check(&optimizer->arena, layout.total - deferred, error);
 }
@@ -94,33 +99,28 @@ static fstep_status check_groups(const fstep_optimizer *optimizer, const fstep_g
 static fstep_group *append_group(fstep_optimizer *optimizer, const fstep_hyper *hyper) {
     fstep_group *group = fstep_arena_take_record(&optimizer->arena, FSTEP_GROUP_BYTES);
     group->hyper = *hyper;
-    group->progress = (fstep_progress){.lr = fstep_scheduled_lr(hyper, 0)};
-    group->next = NULL;
+    group->progress.lr = fstep_scheduled_lr(hyper, 0);
     *optimizer->groups_end = group;
     optimizer->groups_end = &group->next;
     return group;
 }
 
-static fstep_status register_groups(fstep_optimizer *optimizer, const fstep_group_spec *groups,
+static fstep_status register_groups(fstep_optimizer *optimizer, const fstep_group_spec *spec,
                                     size_t count, fstep_error *error) {
     fstep_slot **added = optimizer->slots_end;
-    for (size_t g = 0; g < count; ++g) {
-        const fstep_group_spec *spec = &groups[g];
+    for (; count--; ++spec) {
         fstep_group *group = spec->join ? spec->join : append_group(optimizer, &spec->hyper);
         for (size_t t = 0; t < spec->count; ++t) {
             FSTEP_TRY(fstep_register(optimizer, group, &spec->tensors[t], error));
         }
     }
-    const fstep_mark mark = optimizer->arena.free;
-    FSTEP_TRY(fstep_reserve_state(optimizer, optimizer->config.defer_state ? NULL : *added, error));
-    fstep_clear_state_since(optimizer, mark);
-    return FSTEP_OK;
+    return optimizer->config.defer_state ? FSTEP_OK : fstep_allocate_from(optimizer, *added, error);
 }
 
 /* New tensors can clash with each other, which shows only once they are in the index. */
 static fstep_status register_or_undo(fstep_optimizer *optimizer, const fstep_group_spec *groups,
                                      size_t count, fstep_error *error) {
-    const fstep_mark mark = optimizer->arena.free;
+    const fstep_mark mark = fstep_get_mark(optimizer);
     fstep_group **groups_end = optimizer->groups_end;
     fstep_slot **slots_end = optimizer->slots_end;
     const fstep_status status = register_groups(optimizer, groups, count, error);
@@ -136,13 +136,14 @@ fstep_status fstep_create(const fstep_config *config, const fstep_group_spec *gr
     if (!optimizer || (!arena && size)) {
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, optimizer ? "arena" : "optimizer");
     }
-    fstep_optimizer draft = {.arena = fstep_arena_over(arena, size)};
-    FSTEP_TRY(resolve(config, &draft.config, error));
+    fstep_optimizer draft = {0};
+    FSTEP_TRY(configure(&draft, config, error));
     if (!fstep_backend_usable(config->backend)) {
         return fstep_fail(error, FSTEP_BAD_BACKEND, "backend");
     }
     draft.config.backend = fstep_choose_backend(config->backend);
-    FSTEP_TRY(check_groups(&draft, groups, count, FSTEP_HANDLE_BYTES, error));
+    fstep_arena_init(&draft.arena, arena, size);
+    FSTEP_TRY(check_room(&draft, groups, count, FSTEP_HANDLE_BYTES, error));
 
     fstep_optimizer *created = fstep_arena_take_record(&draft.arena, FSTEP_HANDLE_BYTES);
     *created = draft;
@@ -156,7 +157,7 @@ fstep_status fstep_create(const fstep_config *config, const fstep_group_spec *gr
 fstep_status fstep_add_groups(fstep_optimizer *optimizer, const fstep_group_spec *groups,
                               size_t count, fstep_error *error) {
     FSTEP_TRY(fstep_check_idle(optimizer, error));
-    FSTEP_TRY(check_groups(optimizer, groups, count, 0, error));
+    FSTEP_TRY(check_room(optimizer, groups, count, 0, error));
     return register_or_undo(optimizer, groups, count, error);
 }
 
@@ -172,4 +173,6 @@ fstep_status fstep_set_max_grad_norm(fstep_optimizer *optimizer, double max_grad
     return FSTEP_OK;
 }
 
-size_t fstep_used_bytes(const fstep_optimizer *optimizer) { return optimizer->arena.used; }
+size_t fstep_used_bytes(const fstep_optimizer *optimizer) {
+    return fstep_arena_used(&optimizer->arena);
+}

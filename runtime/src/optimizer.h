@@ -41,9 +41,7 @@ static inline const uint8_t *fstep_slot_order(const fstep_slot *slot) {
     return (const uint8_t *)(slot->sizes + slot->rank);
 }
 
-static inline const char *fstep_slot_name(const fstep_slot *slot) {
-    return (const char *)fstep_slot_order(slot) + slot->rank;
-}
+const char *fstep_slot_name(const fstep_slot *slot);
 
 /* The order of a slot's state, which every pass follows. */
 static inline const uint8_t *fstep_walk_order(const fstep_slot *slot) {
@@ -59,7 +57,7 @@ typedef struct fstep_tally {
 
 /* A step between prepare and commit. All zero otherwise. */
 typedef struct fstep_pending {
-    fstep_mark mark; /* the arena before the step reserved anything */
+    unsigned char *mark; /* the arena's low end before the step reserved anything */
     size_t weights;
     fstep_tally tally;
     float clip_factor;
@@ -131,25 +129,14 @@ void fstep_index_insert(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot 
 void fstep_index_remove(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot *slot);
 fstep_slot *fstep_find_overlap(const fstep_optimizer *optimizer, fstep_extent extent);
 
-/* Ends the two lists at these links, and the arena at `mark`. */
-static inline void fstep_truncate(fstep_optimizer *optimizer, fstep_group **groups_end,
-                                  fstep_slot **slots_end, fstep_mark mark) {
-    for (fstep_slot *slot = *slots_end; slot; slot = slot->next) {
-        fstep_index_remove(optimizer, FSTEP_BY_NAME, slot);
-        fstep_index_remove(optimizer, FSTEP_BY_ADDRESS, slot);
-        --optimizer->slot_count;
-    }
-    *(optimizer->groups_end = groups_end) = NULL;
-    *(optimizer->slots_end = slots_end) = NULL;
-    fstep_arena_rollback(&optimizer->arena, mark);
-}
+/* rewind.c: ends the two lists at these links, and the arena at `mark`. */
+void fstep_truncate(fstep_optimizer *optimizer, fstep_group **groups_end, fstep_slot **slots_end,
+                    fstep_mark mark);
 
 /* slot.c */
 size_t fstep_slot_bytes(const fstep_tensor *parameter);
-fstep_status fstep_check_placement(const fstep_optimizer *optimizer, const fstep_tensor *tensor,
-                                   fstep_error *error);
-fstep_status fstep_check_like(const fstep_slot *slot, const fstep_tensor *tensor,
-                              fstep_error *error);
+fstep_reason fstep_placement_fault(const fstep_optimizer *optimizer, const fstep_tensor *tensor);
+fstep_reason fstep_likeness_fault(const fstep_slot *slot, const fstep_tensor *tensor);
 fstep_status fstep_register(fstep_optimizer *optimizer, fstep_group *group,
                             const fstep_tensor *parameter, fstep_error *error);
 fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_MAX_RANK]);
@@ -162,18 +149,26 @@ static inline size_t fstep_moments_bytes(const fstep_config *config, size_t mome
                           FSTEP_LINE);
 }
 
-/* state.c */
+/* reserve.c */
 size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count);
 /* Reserves the missing state of the slots from `first` on: of all or, in a step, of those with a
  * gradient. Nothing is written to it until it is cleared. */
 fstep_status fstep_reserve_state(fstep_optimizer *optimizer, fstep_slot *first, fstep_error *error);
-void fstep_clear_state_since(const fstep_optimizer *optimizer, fstep_mark mark);
+void fstep_clear_state_since(const fstep_optimizer *optimizer, unsigned char *mark);
+/* Both of those. */
+fstep_status fstep_allocate_from(fstep_optimizer *optimizer, fstep_slot *first, fstep_error *error);
 
 /* optimizer.c: the start of every call that changes an optimizer. */
 fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *error);
 
 /* schedule.c */
-fstep_status fstep_check_schedule(const fstep_schedule *schedule, fstep_error *error);
+fstep_reason fstep_schedule_fault(const fstep_schedule *schedule);
+
+/* validate.c. Attached gradients stay with their slots until the step is aborted. */
+fstep_status fstep_attach_gradients(fstep_optimizer *optimizer, const fstep_tensor *gradients,
+                                    size_t count, fstep_error *error);
+fstep_status fstep_check_values(fstep_optimizer *optimizer, fstep_report *report,
+                                fstep_error *error);
 
 /* measure.c and update.c: the two passes of a step. */
 fstep_pass fstep_measure, fstep_update;

@@ -6,7 +6,7 @@ enum {
     MIN_PARALLEL = 1 << 17 /* a smaller step is over before a sleeping thread wakes */
 };
 
-bool fstep_next_run(fstep_share *share) {
+bool fstep_next_run(fstep_share *share, size_t most) {
     fstep_run *run = &share->run;
     while (run->slot && (!run->slot->gradient || run->end == run->slot->count)) {
         run->slot = run->slot->next;
@@ -16,7 +16,8 @@ bool fstep_next_run(fstep_share *share) {
         return false;
     }
     run->begin = run->end;
-    run->end = fstep_min(run->slot->count, run->begin + fstep_round_up(share->quota, FSTEP_CHUNK));
+    const size_t length = fstep_round_up(fstep_min(share->quota, most), FSTEP_CHUNK);
+    run->end = fstep_min(run->slot->count, run->begin + length);
     share->quota -= fstep_min(share->quota, run->end - run->begin);
     return true;
 }
@@ -88,7 +89,7 @@ static void run_in_parallel(const fstep_optimizer *optimizer, fstep_pass *pass,
     for (fstep_share share = {.run.slot = optimizer->slots}; share.run.slot;) {
         renew(optimizer, &share);
         work.shares[count++] = share;
-        while (fstep_next_run(&share)) {
+        while (fstep_next_run(&share, SIZE_MAX)) {
         }
     }
     optimizer->parallel_for(optimizer->parallel_context, visit_share, &work, count);

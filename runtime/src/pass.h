@@ -22,10 +22,15 @@ struct fstep_share {
     fstep_tally tally;
 };
 
-/* Moves `share->run` on, until the share is used up. */
-bool fstep_next_run(fstep_share *share);
+/* Moves `share->run` on by at most `most` elements, until the share is used up. */
+bool fstep_next_run(fstep_share *share, size_t most);
 void fstep_merge(fstep_tally *total, const fstep_tally *part);
 void fstep_run_pass(const fstep_optimizer *optimizer, fstep_pass *pass, fstep_tally *total);
+
+/* How many of the run's gradients from `at` on can be read at once. */
+static inline size_t fstep_readable(const fstep_run *run, size_t at) {
+    return run->slot->gather_gradient ? fstep_min(run->end - at, FSTEP_TILE) : run->end - at;
+}
 
 /* Points at `count` gradients from `begin` on: in place if they are dense, or else in `tile`. */
 const float *fstep_read_gradient(const fstep_slot *slot, size_t begin, size_t count, float *tile);

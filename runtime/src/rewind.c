@@ -5,13 +5,30 @@ static bool is_below(const void *first, const void *second) {
     return (uintptr_t)first < (uintptr_t)second;
 }
 
-fstep_mark fstep_get_mark(const fstep_optimizer *optimizer) { return optimizer->arena.free; }
+fstep_mark fstep_get_mark(const fstep_optimizer *optimizer) {
+    return (fstep_mark){optimizer->arena.low, optimizer->arena.high};
+}
+
+void fstep_truncate(fstep_optimizer *optimizer, fstep_group **groups_end, fstep_slot **slots_end,
+                    fstep_mark mark) {
+    for (fstep_slot *slot = *slots_end; slot; slot = slot->next) {
+        fstep_index_remove(optimizer, FSTEP_BY_NAME, slot);
+        fstep_index_remove(optimizer, FSTEP_BY_ADDRESS, slot);
+        --optimizer->slot_count;
+    }
+    *(optimizer->groups_end = groups_end) = NULL;
+    *(optimizer->slots_end = slots_end) = NULL;
+    fstep_arena *arena = &optimizer->arena;
+    __builtin_memset(arena->high, 0, (size_t)(mark.high - arena->high)); /* leave no trace */
+    arena->low = mark.low;
+    arena->high = mark.high;
+}
 
 fstep_status fstep_rewind(fstep_optimizer *optimizer, fstep_mark mark, fstep_error *error) {
     FSTEP_TRY(fstep_check_idle(optimizer, error));
     const fstep_arena *arena = &optimizer->arena;
-    if (is_below(mark.low, arena->buffer) || is_below(arena->free.low, mark.low) ||
-        is_below(mark.high, arena->free.high) || is_below(optimizer, mark.high)) {
+    if (is_below(mark.low, arena->buffer) || is_below(arena->low, mark.low) ||
+        is_below(mark.high, arena->high) || is_below(optimizer, mark.high)) {
         return fstep_fail(error, FSTEP_BAD_CHOICE, "mark");
     }
     fstep_group **groups_end = &optimizer->groups;

@@ -1,15 +1,13 @@
 /* Learning-rate schedules: pure functions of the initial rate and the step count. */
 #include "optimizer.h"
 
-fstep_status fstep_check_schedule(const fstep_schedule *schedule, fstep_error *error) {
+fstep_reason fstep_schedule_fault(const fstep_schedule *schedule) {
     if ((unsigned)schedule->kind > FSTEP_COSINE) {
-        return fstep_fail(error, FSTEP_BAD_CHOICE, "schedule");
+        return FSTEP_BAD_CHOICE;
     }
-    if (schedule->kind >= FSTEP_LINEAR &&
-        (schedule->total_steps == 0 || schedule->warmup_steps > schedule->total_steps)) {
-        return fstep_fail(error, FSTEP_BAD_SCHEDULE, "schedule");
-    }
-    return FSTEP_OK;
+    const bool ends = schedule->kind >= FSTEP_LINEAR;
+    const bool too_soon = !schedule->total_steps || schedule->total_steps < schedule->warmup_steps;
+    return ends && too_soon ? FSTEP_BAD_SCHEDULE : FSTEP_SOUND;
 }
 
 /* sin(fraction * pi / 2) by its series, since two libms need not agree on the last bit. */
@@ -22,24 +20,29 @@ static double quarter_sine(double fraction) {
     return series < 1 / angle ? angle * series : 1;
 }
 
+/* The rate at `part` of the way up a slope of `whole` steps. */
+FSTEP_NOINLINE static double on_slope(const fstep_hyper *hyper, bool curved, uint64_t part,
+                                      uint64_t whole) {
+    const double up = (double)part, across = (double)whole;
+    if (hyper->schedule.kind == FSTEP_LINEAR) { /* in float32, to the bit as ONNX Runtime does it */
+        return (double)((float)hyper->lr * ((float)up / (float)across));
+    }
+    double fraction = up / across;
+    if (curved) { /* (1 + cos x) / 2, without cancellation */
+        fraction = quarter_sine(fraction);
+        fraction *= fraction;
+    }
+    return hyper->lr * fraction;
+}
+
 double fstep_scheduled_lr(const fstep_hyper *hyper, uint64_t step) {
     const fstep_schedule *schedule = &hyper->schedule;
-    const bool warming = step < schedule->warmup_steps;
-    if (schedule->kind == FSTEP_NO_SCHEDULE || (schedule->kind == FSTEP_CONSTANT && !warming)) {
+    const uint64_t warmup = schedule->warmup_steps, total = schedule->total_steps;
+    if (schedule->kind != FSTEP_NO_SCHEDULE && step < warmup) {
+        return on_slope(hyper, false, step, warmup);
+    }
+    if (schedule->kind < FSTEP_LINEAR) {
         return hyper->lr;
     }
-    if (!warming && step >= schedule->total_steps) {
-        return 0;
-    }
-    const double part = (double)(warming ? step : schedule->total_steps - step);
-    const double whole =
-        (double)(warming ? schedule->warmup_steps : schedule->total_steps - schedule->warmup_steps);
-    if (schedule->kind == FSTEP_LINEAR) { /* in float32, to the bit as ONNX Runtime does it */
-        return (double)((float)hyper->lr * ((float)part / (float)whole));
-    }
-    if (warming) {
-        return hyper->lr * (part / whole);
-    }
-    const double sine = quarter_sine(part / whole); /* (1 + cos x) / 2, without cancellation */
-    return hyper->lr * (sine * sine);
+    return step < total ? on_slope(hyper, true, total - step, total - warmup) : 0;
 }

@@ -1,6 +1,10 @@
 /* The optimizer's own record of each parameter. */
 #include "optimizer.h"
 
+const char *fstep_slot_name(const fstep_slot *slot) {
+    return (const char *)fstep_slot_order(slot) + slot->rank;
+}
+
 size_t fstep_slot_bytes(const fstep_tensor *parameter) {
     const size_t axes = parameter->rank * (sizeof(size_t) + sizeof(uint8_t));
     const size_t name = fstep_name_length(parameter->name) + 1;
@@ -8,32 +12,44 @@ size_t fstep_slot_bytes(const fstep_tensor *parameter) {
 }
 
 /* The tensor's memory is addressable, and clear of all that a step writes. */
-fstep_status fstep_check_placement(const fstep_optimizer *optimizer, const fstep_tensor *tensor,
-                                   fstep_error *error) {
+fstep_reason fstep_placement_fault(const fstep_optimizer *optimizer, const fstep_tensor *tensor) {
     fstep_extent extent;
-    FSTEP_TRY(fstep_check_memory(tensor, &extent, error));
+    const fstep_reason fault = fstep_memory_fault(tensor, &extent);
+    if (fault) {
+        return fault;
+    }
     const uintptr_t arena = (uintptr_t)optimizer->arena.buffer;
     const bool lent = extent.low >= optimizer->sums.low && extent.high <= optimizer->sums.high;
     if (!lent && extent.high > arena && extent.low < arena + optimizer->arena.size) {
-        return fstep_fail(error, FSTEP_OVERLAPS_ARENA, tensor->name);
+        return FSTEP_OVERLAPS_ARENA;
     }
-    if (fstep_find_overlap(optimizer, extent)) {
-        return fstep_fail(error, FSTEP_OVERLAPS_PARAMETER, tensor->name);
-    }
-    return FSTEP_OK;
+    return fstep_find_overlap(optimizer, extent) ? FSTEP_OVERLAPS_PARAMETER : FSTEP_SOUND;
 }
 
 /* The tensor has the slot's dtype and shape. */
-fstep_status fstep_check_like(const fstep_slot *slot, const fstep_tensor *tensor,
-                              fstep_error *error) {
+fstep_reason fstep_likeness_fault(const fstep_slot *slot, const fstep_tensor *tensor) {
     if (tensor->dtype != FSTEP_FLOAT32) {
-        return fstep_fail(error, FSTEP_BAD_DTYPE, tensor->name);
+        return FSTEP_BAD_DTYPE;
     }
-    bool same = tensor->rank == slot->rank;
-    for (size_t axis = 0; same && axis < slot->rank; ++axis) {
-        same = tensor->sizes && tensor->sizes[axis] == slot->sizes[axis];
+    if (tensor->rank != slot->rank) {
+        return FSTEP_SHAPE_MISMATCH;
     }
-    return same ? FSTEP_OK : fstep_fail(error, FSTEP_SHAPE_MISMATCH, tensor->name);
+    for (size_t axis = 0; axis < slot->rank; ++axis) {
+        if (!tensor->sizes || tensor->sizes[axis] != slot->sizes[axis]) {
+            return FSTEP_SHAPE_MISMATCH;
+        }
+    }
+    return FSTEP_SOUND;
+}
+
+static fstep_reason newcomer_fault(const fstep_optimizer *optimizer, const fstep_tensor *parameter,
+                                   const uint8_t *order) {
+    if (!fstep_is_dense(parameter, order)) {
+        return FSTEP_NOT_DENSE;
+    }
+    return fstep_find_slot(optimizer, parameter->name)
+               ? FSTEP_DUPLICATE_NAME
+               : fstep_placement_fault(optimizer, parameter);
 }
 
 /* The caller has checked the shape, and that there is room. */
@@ -41,17 +57,13 @@ fstep_status fstep_register(fstep_optimizer *optimizer, fstep_group *group,
                             const fstep_tensor *parameter, fstep_error *error) {
     uint8_t order[FSTEP_MAX_RANK];
     fstep_memory_order(parameter, order);
-    if (!fstep_is_dense(parameter, order)) {
-        return fstep_fail(error, FSTEP_NOT_DENSE, parameter->name);
+    const fstep_reason fault = newcomer_fault(optimizer, parameter, order);
+    if (fault) {
+        return fstep_fail(error, fault, parameter->name);
     }
-    if (fstep_find_slot(optimizer, parameter->name)) {
-        return fstep_fail(error, FSTEP_DUPLICATE_NAME, parameter->name);
-    }
-    FSTEP_TRY(fstep_check_placement(optimizer, parameter, error));
 
-    const size_t rank = parameter->rank, bytes = fstep_slot_bytes(parameter);
-    fstep_slot *slot =
-        __builtin_memset(fstep_arena_take_record(&optimizer->arena, bytes), 0, bytes);
+    const size_t rank = parameter->rank;
+    fstep_slot *slot = fstep_arena_take_record(&optimizer->arena, fstep_slot_bytes(parameter));
     slot->group = group;
     slot->data = parameter->data;
     slot->count = fstep_element_count(parameter);
@@ -84,17 +96,17 @@ fstep_status fstep_move_parameter(fstep_optimizer *optimizer, const fstep_tensor
     if (!slot) {
         return fstep_fail(error, FSTEP_UNKNOWN_NAME, parameter->name);
     }
-    FSTEP_TRY(fstep_check_like(slot, parameter, error));
+    FSTEP_TRY(fstep_refuse_if(error, fstep_likeness_fault(slot, parameter), parameter->name));
     if (!fstep_is_dense(parameter, fstep_slot_order(slot))) {
         return fstep_fail(error, FSTEP_LAYOUT_MISMATCH, parameter->name);
     }
     fstep_index_remove(optimizer, FSTEP_BY_ADDRESS, slot);
-    const fstep_status status = fstep_check_placement(optimizer, parameter, error);
-    if (status == FSTEP_OK) {
+    const fstep_reason fault = fstep_placement_fault(optimizer, parameter);
+    if (!fault) {
         slot->data = parameter->data;
     }
     fstep_index_insert(optimizer, FSTEP_BY_ADDRESS, slot);
-    return status;
+    return fstep_refuse_if(error, fault, parameter->name);
 }
 
 fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_MAX_RANK]) {

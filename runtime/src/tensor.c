@@ -22,24 +22,22 @@ size_t fstep_element_count(const fstep_tensor *tensor) {
     return count;
 }
 
-fstep_status fstep_check_shape(const fstep_tensor *tensor, fstep_error *error) {
+fstep_reason fstep_shape_fault(const fstep_tensor *tensor) {
     const char *name = tensor->name;
     if (!name || !name[0] || fstep_name_length(name) > FSTEP_MAX_NAME) {
-        return fstep_fail(error, FSTEP_BAD_NAME, name);
+        return FSTEP_BAD_NAME;
     }
     if (tensor->dtype != FSTEP_FLOAT32) {
-        return fstep_fail(error, FSTEP_BAD_DTYPE, name);
+        return FSTEP_BAD_DTYPE;
     }
     if (tensor->rank > FSTEP_MAX_RANK) {
-        return fstep_fail(error, FSTEP_BAD_RANK, name);
+        return FSTEP_BAD_RANK;
     }
     if (tensor->rank && !tensor->sizes) {
-        return fstep_fail(error, FSTEP_NULL_ARGUMENT, name);
+        return FSTEP_NULL_ARGUMENT;
     }
-    if (fstep_element_count(tensor) > PTRDIFF_MAX / sizeof(float)) {
-        return fstep_fail(error, FSTEP_SIZE_OVERFLOW, name);
-    }
-    return FSTEP_OK;
+    const bool fits = fstep_element_count(tensor) <= PTRDIFF_MAX / sizeof(float);
+    return fits ? FSTEP_SOUND : FSTEP_SIZE_OVERFLOW;
 }
 
 static ptrdiff_t stride_of(const fstep_tensor *tensor, size_t axis, size_t width) {
@@ -52,33 +50,28 @@ static ptrdiff_t stride_of(const fstep_tensor *tensor, size_t axis, size_t width
     return (ptrdiff_t)width;
 }
 
-fstep_status fstep_check_memory(const fstep_tensor *tensor, fstep_extent *extent,
-                                fstep_error *error) {
+fstep_reason fstep_memory_fault(const fstep_tensor *tensor, fstep_extent *extent) {
     *extent = (fstep_extent){0, 0};
     if (fstep_element_count(tensor) == 0) {
-        return FSTEP_OK;
+        return FSTEP_SOUND;
     }
     const uintptr_t origin = (uintptr_t)tensor->data;
     uintptr_t alignment = origin;
-    size_t below = 0, above = sizeof(float);
+    size_t span = sizeof(float), below = 0; /* of which so many bytes lie below the origin */
     for (size_t axis = 0; axis < tensor->rank; ++axis) {
         const size_t hops = tensor->sizes[axis] - 1;
         const ptrdiff_t stride = hops ? stride_of(tensor, axis, sizeof(float)) : 0;
         alignment |= (uintptr_t)stride;
-        if (stride < 0) {
-            below = fstep_add(below, fstep_mul(hops, -(size_t)stride));
-        } else {
-            above = fstep_add(above, fstep_mul(hops, (size_t)stride));
-        }
+        const size_t reach = fstep_mul(hops, stride < 0 ? -(size_t)stride : (size_t)stride);
+        span = fstep_add(span, reach);
+        below += stride < 0 ? reach : 0;
     }
     if (!origin || alignment % sizeof(float)) {
-        return fstep_fail(error, FSTEP_BAD_POINTER, tensor->name);
+        return FSTEP_BAD_POINTER;
     }
-    if (below > origin || above > UINTPTR_MAX - origin || fstep_add(below, above) > PTRDIFF_MAX) {
-        return fstep_fail(error, FSTEP_SIZE_OVERFLOW, tensor->name);
-    }
-    *extent = (fstep_extent){origin - below, origin + above};
-    return FSTEP_OK;
+    *extent = (fstep_extent){origin - below, origin - below + span};
+    const bool wraps = span > PTRDIFF_MAX || extent->low > origin || extent->high < origin;
+    return wraps ? FSTEP_SIZE_OVERFLOW : FSTEP_SOUND;
 }
 
 void fstep_memory_order(const fstep_tensor *tensor, uint8_t *order) {

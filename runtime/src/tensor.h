@@ -16,12 +16,11 @@ size_t fstep_name_length(const char *name);
 int fstep_compare_names(const char *a, const char *b);
 
 /* Name, dtype, rank and size: all that a plan needs. */
-fstep_status fstep_check_shape(const fstep_tensor *tensor, fstep_error *error);
+fstep_reason fstep_shape_fault(const fstep_tensor *tensor);
 size_t fstep_element_count(const fstep_tensor *tensor);
 
 /* Pointer and strides. An empty tensor has an empty extent. */
-fstep_status fstep_check_memory(const fstep_tensor *tensor, fstep_extent *extent,
-                                fstep_error *error);
+fstep_reason fstep_memory_fault(const fstep_tensor *tensor, fstep_extent *extent);
 
 void fstep_memory_order(const fstep_tensor *tensor, uint8_t *order);
 bool fstep_is_dense(const fstep_tensor *tensor, const uint8_t *order);

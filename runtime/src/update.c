@@ -27,9 +27,7 @@ void fstep_update_in_place(const fstep_config *config, const fstep_run *run,
     _Alignas(FSTEP_LINE) float tile[FSTEP_TILE];
     const fstep_slot *slot = run->slot;
     const size_t moments = config->algorithm->moment_count(&slot->group->hyper);
-    const size_t most = slot->gather_gradient ? FSTEP_TILE : run->end - run->begin;
-    for (size_t at = run->begin; at < run->end; at += most) {
-        const size_t count = fstep_min(most, run->end - at);
+    for (size_t at = run->begin, count; (count = fstep_readable(run, at)) != 0; at += count) {
         fstep_span span = {slot->data + at, fstep_read_gradient(slot, at, count, tile), {NULL}};
         for (size_t m = 0; m < moments; ++m) {
             span.moments[m] = (float *)(void *)slot->state + m * slot->count + at;
@@ -93,7 +91,7 @@ void fstep_update(const fstep_optimizer *optimizer, fstep_share *share) {
     const float clip_factor = optimizer->pending.clip_factor;
     const fstep_slot *derived_for = NULL;
     fstep_coefficients c;
-    while (fstep_next_run(share)) {
+    while (fstep_next_run(share, SIZE_MAX)) {
         const fstep_slot *slot = share->run.slot;
         if (!same_coefficients(derived_for, slot)) {
             c.gradient_scale = slot->group->hyper.maximize ? -clip_factor : clip_factor;

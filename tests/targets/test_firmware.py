@@ -36,8 +36,9 @@ def test_what_is_unused_drops_out(core):
 
 
 def test_flash_and_static_data(core):
-    assert core.smallest_program() <= 6 * 1024
-    assert core.flash(USES["float32 AdamW"]).ours <= 7.5 * 1024
+    adamw = core.flash(USES["float32 AdamW"])
+    assert adamw.with_lto <= 6 * 1024
+    assert adamw.ours <= 6.5 * 1024
     assert core.flash(API).static_data == 0
 
 

@@ -239,7 +239,7 @@ static fstep_status check_all(loader *load) {
 }
 
 static fstep_status check_no_step(const fstep_optimizer *optimizer, fstep_error *error) {
-    return optimizer && !optimizer->pending.mark.low ? FSTEP_OK
+    return optimizer && !optimizer->pending.mark ? FSTEP_OK
                                                      : fstep_check_idle(optimizer, error);
 }
 

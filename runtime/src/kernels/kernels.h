@@ -23,8 +23,14 @@
 #define FSTEP_SUMS 16       /* partial sums, the same for every vector width */
 #define FSTEP_INT8_HEADER 2 /* bytes before each block of int8 codes */
 
+/* A moving average: x = keep * x + gain * sample. */
+typedef struct fstep_average {
+    float keep, gain;
+} fstep_average;
+
 typedef struct fstep_adamw_coefficients {
-    float beta1, gain1, beta2, gain2, eps, keep, step_size;
+    fstep_average first, second;
+    float eps, keep, step_size;
     bool amsgrad;
 } fstep_adamw_coefficients;
 

@@ -56,8 +56,8 @@ FSTEP_INLINE void adamw_loop(float scale, fstep_adamw_coefficients c, fstep_span
     do {
         const floats w = fetch(s.weights + i);
         const floats g = scale * fetch(s.gradient + i);
-        const floats m = c.beta1 * fetch(s.moments[0] + i) + c.gain1 * g;
-        floats v = c.beta2 * fetch(s.moments[1] + i) + c.gain2 * g * g;
+        const floats m = c.first.keep * fetch(s.moments[0] + i) + c.first.gain * g;
+        floats v = c.second.keep * fetch(s.moments[1] + i) + c.second.gain * g * g;
         store_moment(s.moments[0] + i, m);
         store_moment(s.moments[1] + i, v);
         if (amsgrad) { /* floats that are not negative are ordered like their bits */

@@ -1,4 +1,4 @@
-/* Sizing and reserving moments. */
+/* Reserve: moments come from the arena, for all the tensors that need them or for none. */
 #include "optimizer.h"
 
 size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count) {
@@ -6,7 +6,7 @@ size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, s
 }
 
 static size_t missing_bytes(const fstep_optimizer *optimizer, const fstep_slot *slot) {
-    const bool left_out = optimizer->pending.mark.low && !slot->gradient;
+    const bool left_out = optimizer->pending.mark && !slot->gradient;
     if (slot->state || left_out) {
         return 0;
     }
@@ -40,8 +40,16 @@ fstep_status fstep_reserve_state(fstep_optimizer *optimizer, fstep_slot *first,
 }
 
 /* Zero bytes are zero moments in every format. */
-void fstep_clear_state_since(const fstep_optimizer *optimizer, fstep_mark mark) {
-    __builtin_memset(mark.low, 0, (size_t)(optimizer->arena.free.low - mark.low));
+void fstep_clear_state_since(const fstep_optimizer *optimizer, unsigned char *mark) {
+    __builtin_memset(mark, 0, (size_t)(optimizer->arena.low - mark));
+}
+
+fstep_status fstep_allocate_from(fstep_optimizer *optimizer, fstep_slot *first,
+                                 fstep_error *error) {
+    unsigned char *mark = optimizer->arena.low;
+    const fstep_status status = fstep_reserve_state(optimizer, first, error);
+    fstep_clear_state_since(optimizer, mark);
+    return status;
 }
 
 fstep_status fstep_reserve_sums(fstep_optimizer *optimizer, size_t count, float **sums,
@@ -62,8 +70,5 @@ fstep_status fstep_reserve_sums(fstep_optimizer *optimizer, size_t count, float 
 
 fstep_status fstep_allocate_state(fstep_optimizer *optimizer, fstep_error *error) {
     FSTEP_TRY(fstep_check_idle(optimizer, error));
-    const fstep_mark mark = optimizer->arena.free;
-    FSTEP_TRY(fstep_reserve_state(optimizer, optimizer->slots, error));
-    fstep_clear_state_since(optimizer, mark);
-    return FSTEP_OK;
+    return fstep_allocate_from(optimizer, optimizer->slots, error);
 }
