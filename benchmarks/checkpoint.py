@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import copy
+import ctypes
 import io
 import os
 import tempfile
@@ -24,6 +25,7 @@ def resident(field: str) -> int:
 
 
 def extra_memory(call: Callable[[], object]) -> str:
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed before would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")
     call()

@@ -5,7 +5,7 @@ from ._algorithms import SGD, AdamW
 from ._arena import file_arena
 from ._checkpoint.model import Checkpoint, GroupRecord
 from ._checkpoint.reading import load_checkpoint
-from ._checkpoint.writing import save_checkpoint
+from ._checkpoint.records import save_checkpoint
 from ._errors import (
     AccessFailed,
     Error,

@@ -1,4 +1,4 @@
-/* Checkpoint media for a POSIX host. Firmware leaves this folder out. */
+/* Checkpoints in files and in memory, for a POSIX host. Firmware leaves this folder out. */
 #ifndef FIRMSTEP_MEDIA_H
 #define FIRMSTEP_MEDIA_H
 
@@ -27,6 +27,12 @@ typedef struct fstep_file {
  * cause. Nothing is synced: that and a rename are the caller's part. */
 fstep_medium fstep_file_medium(fstep_file *file, size_t size);
 fstep_medium fstep_memory_medium(void *memory, size_t size);
+
+/* fstep_load from records, as fstep_save_records takes them: checks them all, then copies once.
+ * Their tensors have no strides, and must not share memory with anything that the load writes. */
+fstep_status fstep_restore(fstep_optimizer *optimizer, const fstep_contents *contents,
+                           const fstep_summary *summary, const fstep_record *records, size_t count,
+                           fstep_error *error);
 
 /* cdef: end */
 

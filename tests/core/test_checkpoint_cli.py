@@ -85,7 +85,9 @@ def test_only_the_state_dtype_changes_in_place(opt, cli):
     assert cli("inspect weights.fstep")["groups"] == []
 
 
-@pytest.mark.parametrize("command", ["inspect bad", "convert bad out.fstep"])
+@pytest.mark.parametrize(
+    "command", ["inspect bad", "convert bad out.fstep", "convert bad out.fstep --weights-only"]
+)
 def test_bad_files_give_clean_errors(opt, cli, command):
     assert cli(command, 1)["error"] == "NotFound"
     good = Path("run.fstep").read_bytes()

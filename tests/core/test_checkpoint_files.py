@@ -163,7 +163,7 @@ def test_paths_that_are_no_files(tmp_path):
     assert os.listdir(tmp_path) == ["pipe"]
 
 
-def test_save_and_load_need_little_memory(path):
+def test_save_load_and_restore_need_little_memory(path):
     output = run_python(
         """
         def peak():
@@ -171,9 +171,11 @@ def test_save_and_load_need_little_memory(path):
 
         opt = firmstep.AdamW([np.ones((2000, 1000), np.float32).T])
         opt.step([np.broadcast_to(np.float32(1), (1000, 2000))])
+        checkpoint = opt.checkpoint()
         before = peak()
         opt.save(sys.argv[1])
         opt.load(sys.argv[1])
+        opt.restore(checkpoint)
         print(peak() - before)
         """,
         path,

@@ -57,6 +57,10 @@ def test_damage_anywhere_in_a_large_tensor(path, threads):
         patch(path, start - manifest + 4 * (2 * 300_001 + index), "<f", -1)
         with refused(opt, InvalidExternalData, "'w' has a moment"):
             opt.load(path)
+        checkpoint = trained(shapes={"w": (300_001,)}, seed=1).checkpoint()
+        checkpoint.groups[0].state["w"]["exp_avg_sq"][index] = -1
+        with refused(opt, match="'w' has a moment"):
+            opt.restore(checkpoint)
 
 
 @pytest.mark.parametrize(

@@ -61,11 +61,29 @@ def test_order_and_layout_change_neither_file_nor_result(path, state_dtype, thre
     for order in [(0, 1, 2), (2, 0, 1)]:
         params = {name: laid_out(ones(*shapes[name]), order) for name in reversed(shapes)}
         other = firmstep.AdamW(params, **keywords)
-        other.load(path)
-        assert outcome(train(other, 1)) == outcome(trained(steps=4, shapes=shapes, **keywords))
+        for carry in (by_file, by_memory):
+            carry(plain, other, path)
+            assert outcome(train(other, 1)) == outcome(trained(steps=4, shapes=shapes, **keywords))
     permuted = {name: laid_out(w, (1, 2, 0)) for name, w in tensors(0, shapes).items()}
     train(KINDS["adamw"](permuted, **keywords), 3).save(path.with_name("permuted"))
     assert path.with_name("permuted").read_bytes() == path.read_bytes()
+
+
+@settings(max_examples=60)
+@given(st.lists(st.sampled_from([1, 2, 5, 31, 64]), min_size=1, max_size=4), st.randoms())
+def test_frozen_tensors_of_any_strides(tmp_path_factory, shape, random):
+    shape[0] = min(shape[0], 400_000 // int(np.prod(shape[1:])))  # up to three buffers' worth
+    order = random.sample(range(len(shape)), len(shape))
+    steps = tuple(slice(None, None, random.choice([1, -1, 2])) for _ in shape)
+    dtype = random.choice([np.int32, np.int32, np.float64])
+    source, target = (np.zeros(shape, dtype).transpose(order)[steps] for _ in range(2))
+    source[...] = np.arange(source.size).reshape(source.shape)
+    path = tmp_path_factory.mktemp("strides") / "file"
+    for carry in (by_file, by_memory):
+        target[...] = 0
+        carry(trained(frozen={"f": source}), trained(frozen={"f": target}), path)
+        np.testing.assert_array_equal(target, source)
+    np.testing.assert_array_equal(load_file(path)["f"], source)
 
 
 def grouped(**keywords):
@@ -211,6 +229,18 @@ def test_a_checkpoint_is_a_copy_that_can_be_restored_twice():
     for each in (checkpoint, checkpoint, copy.deepcopy(checkpoint)):
         train(opt, 2).restore(each)
         assert outcome(opt) == expected
+
+
+def test_a_checkpoint_may_be_made_of_the_optimizers_own_memory():
+    shapes = {"a": (3, 3), "b": (3, 3)}
+    opt = trained(shapes=shapes, frozen={"f": ones(3, 3).T})
+    a, b, f = opt.params["a"], opt.params["b"], opt.frozen["f"]
+    group = replace(opt.checkpoint().groups[0], state={"a": opt.state["b"], "b": opt.state["a"]})
+    rotated = replace(opt.checkpoint(), params={"a": b, "b": f.T}, frozen={"f": a}, groups=[group])
+    expected = copy.deepcopy(rotated)
+    opt.restore(rotated)
+    np.testing.assert_equal((dict(opt.params), opt.frozen), (expected.params, expected.frozen))
+    np.testing.assert_equal(dict(opt.state), expected.groups[0].state)
 
 
 @pytest.mark.parametrize("by_way_of_a_file", [False, True])

@@ -7,15 +7,18 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from .._errors import InvalidArgument, InvalidExternalData, MemoryAllocationFailed, text
 from .._files import FilePath, reading
-from .._tensors import Array, dtype_name
+from .._tensors import Array, as_array, dtype_name
 from ..lowlevel import ffi, lib
 from .extras import Contents, frozen_arrays, property_arrays, property_value
-from .media import THE_FILE, Medium, Save, call, refusal, save_to_array, save_to_file
+from .media import THE_FILE, Medium, Save, allocate, call, refusal, save_to_array, save_to_file
 from .model import Checkpoint, GroupRecord, Property, check_checkpoint
-from .reading import Reader, from_array, load_checkpoint, placeholder
-from .writing import Records
+from .overlap import Occupied
+from .reading import Reader, from_array, load_checkpoint
+from .records import Records
 
 if TYPE_CHECKING:
     from .._optimizer import Optimizer
@@ -59,20 +62,18 @@ def load(opt: Optimizer, path: FilePath, weights_only: bool, convert_state: bool
     from .._source import Source  # imported late, to keep `import firmstep` quick
     from . import plain
 
-    with reading(path) as file:
+    with reading(path) as file, opt._handle.lock:
+        origin: Reader | Records
         if weights_only and plain.is_plain(Source(file)):
-            weights = plain.weights_for(file.name, opt.params)
-            _load(opt, _in_memory(weights, file.name), weights_only)
-            return
-        medium = Medium.of_file(file)
-        if convert_state and not weights_only and Reader(medium).state_dtype != opt.state_dtype:
-            converted = load_checkpoint(path).with_state_dtype(opt.state_dtype)
-            medium = _in_memory(converted, medium.name)
-        _load(opt, medium, weights_only)
+            origin = Records(plain.weights_for(file.name, opt.params), file.name)
+        else:
+            origin = Reader(Medium.of_file(file))
+            if convert_state and not weights_only and origin.state_dtype != opt.state_dtype:
+                origin = Records(load_checkpoint(path).with_state_dtype(opt.state_dtype), file.name)
+        _load(opt, origin, weights_only)
 
 
 def restore(opt: Optimizer, source: Checkpoint, weights_only: bool, convert_state: bool) -> None:
-    """Goes by way of the file format, so that one loader holds all the rules."""
     check_checkpoint(source)
     with opt._handle.lock:
         if source.nominal:
@@ -84,87 +85,86 @@ def restore(opt: Optimizer, source: Checkpoint, weights_only: bool, convert_stat
             source = replace(source, groups=[GroupRecord(initial_lr=opt.initial_lr)])
         if convert_state:
             source = source.with_state_dtype(opt.state_dtype)
+        written = [opt._handle.arena, *opt.params.values(), *frozen_arrays(opt.frozen).values()]
         try:
-            _load(opt, _in_memory(source, THE_FILE), weights_only)
+            _load(opt, Records(source, avoid=Occupied(written)), weights_only)
         except InvalidExternalData as cause:
             raise InvalidArgument(str(cause)) from None
 
 
-def _in_memory(source: Checkpoint, name: str) -> Medium:
-    return Medium.of_array(save_to_array(Records(source).save), name)
+def _load(opt: Optimizer, origin: Reader | Records, weights_only: bool) -> None:
+    """Needs the optimizer's lock."""
+    given, adopted, properties = _destinations(opt, origin, weights_only)
+    contents = Contents(given | adopted, properties, weights_only)
+    error = ffi.new("fstep_error *")
+    function, *source = origin.loader()
+    arguments = opt._handle.cdata, contents.cdata, *source, error
+    status: list[int] = []
 
+    def finish() -> None:
+        if status == [lib.FSTEP_OK]:
+            opt.frozen.update(adopted)
+            if not weights_only:
+                opt.properties.clear()
+                opt.properties.update({k: property_value(v) for k, v in properties.items()})
+            opt._handle.touch_deferred_state()
 
-def _load(opt: Optimizer, medium: Medium, weights_only: bool) -> None:
-    handle, error = opt._handle, ffi.new("fstep_error *")
-    with handle.lock:
-        given, adopted, properties = _destinations(opt, Reader(medium), weights_only)
-        contents = Contents(given | adopted, properties, weights_only)
-        arguments = handle.cdata, contents.cdata, medium.cdata, error
-        status: list[int] = []
-
-        def finish() -> None:
-            if status == [lib.FSTEP_OK]:
-                opt.frozen.update(adopted)
-                if not weights_only:
-                    opt.properties.clear()
-                    opt.properties.update({k: property_value(v) for k, v in properties.items()})
-                handle.touch_deferred_state()
-
-        try:  # an interrupt that waited for the call cannot come between it and `extend`
-            status.extend(itertools.starmap(lib.fstep_load, [arguments]))
-            finish()
-        except BaseException:
-            finish()
-            raise
-        if status != [lib.FSTEP_OK]:
-            raise _explain(opt, medium, error)
+    try:  # an interrupt that waited for the call cannot come between it and `extend`
+        status.extend(itertools.starmap(function, [arguments]))
+        finish()
+    except BaseException:
+        finish()
+        raise
+    if status != [lib.FSTEP_OK]:
+        raise _explain(opt, origin, error)
 
 
 def _destinations(
-    opt: Optimizer, reader: Reader, weights_only: bool
+    opt: Optimizer, origin: Reader | Records, weights_only: bool
 ) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
     """The caller's frozen tensors, new ones for the rest of the file's, and room for properties."""
-    medium, given = reader.medium, frozen_arrays(opt.frozen)
+    given = frozen_arrays(opt.frozen)
     missing, adopted, properties = set(given), {}, {}
-    for kind in reader.kinds():
-        if kind == lib.FSTEP_PROPERTY and not weights_only:
-            properties[reader.name()] = medium.allocate(*reader.layout())
-        if not (kind == lib.FSTEP_FROZEN or (kind == lib.FSTEP_PARAMETER and weights_only)):
-            continue
-        name = reader.name()
-        if name in missing:
+    kinds = lib.FSTEP_FROZEN, lib.FSTEP_PARAMETER if weights_only else lib.FSTEP_PROPERTY
+    for kind, name, listed in origin.tensors(kinds):
+        if kind == lib.FSTEP_PROPERTY:
+            properties[name] = allocate(listed.dtype, listed.shape, origin.name)
+        elif name in missing:
             missing.remove(name)
             if not given[name].flags.writeable:
-                _check_unchanged(given.pop(name), reader)
-                given[name] = medium.allocate(*reader.layout())
+                if not _same(given[name], origin.values_of(listed)):
+                    raise InvalidArgument(
+                        f"frozen tensor {name!r} is read-only, and differs in {origin.name}"
+                    )
+                given[name] = allocate(listed.dtype, listed.shape, origin.name)
         elif kind == lib.FSTEP_FROZEN and name not in opt.params:
-            adopted[name] = medium.allocate(*reader.layout())
+            adopted[name] = allocate(listed.dtype, listed.shape, origin.name)
     if missing:
-        raise InvalidExternalData(f"{medium.name} has no frozen tensor {min(missing)!r}")
+        raise InvalidExternalData(f"{origin.name} has no frozen tensor {min(missing)!r}")
     return given, adopted, properties
 
 
-def _check_unchanged(array: Array, reader: Reader) -> None:
-    same_layout = reader.layout() == (array.dtype, array.shape)
-    if not same_layout or reader.values(reader.medium.read).tobytes() != array.tobytes():
-        raise InvalidArgument(
-            f"frozen tensor {reader.name()!r} is read-only, and differs in {reader.medium.name}"
-        )
+def _same(a: Array, b: Array) -> bool:
+    """Bit for bit, so that NaN equals itself."""
+    bits = f"u{a.itemsize}"
+    return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
 
 
-def _explain(opt: Optimizer, medium: Medium, error: Any) -> Exception:
+def _explain(opt: Optimizer, origin: Reader | Records, error: Any) -> Exception:
     """The core's refusal, with what each side holds or what to do about it."""
-    failure, subject = refusal(error, medium.name), text(error.subject)
+    failure, subject = refusal(error, origin.name), text(error.subject)
     if error.reason == lib.FSTEP_NO_STATE_SAVED:
         return InvalidExternalData(f"{failure}; pass weights_only=True to load them")
     if isinstance(failure, MemoryAllocationFailed) and opt.algorithm == "sgd":
-        cause = f"{medium.name} has momentum, which needs room; pass momentum= to SGD, or a budget"
+        cause = f"{origin.name} has momentum, which needs room; pass momentum= to SGD, or a budget"
         failure.args = (f"{failure}. {cause}",)
     if error.reason not in (lib.FSTEP_OTHER_SHAPE, lib.FSTEP_OTHER_IN_CHECKPOINT):
         return failure
-    saved = Reader(medium).checkpoint(placeholder)
+    saved = origin.outline()
     if error.reason == lib.FSTEP_OTHER_SHAPE:
-        there = (saved.params | saved.frozen)[subject]
+        there = as_array(
+            {**saved.params, **frozen_arrays(saved.frozen)}[subject], "tensor", subject
+        )
         here = {**opt.params, **frozen_arrays(opt.frozen)}[subject]
         theirs, ours = dtype_name(there.dtype), dtype_name(here.dtype)
         detail = f"{theirs} {there.shape}, not {ours} {here.shape}"

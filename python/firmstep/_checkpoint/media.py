@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -41,29 +41,35 @@ class Medium:
         return cls(lib.fstep_memory_medium(ffi.from_buffer(memory), memory.size), name, memory)
 
     def read(self, offset: int, dtype: Any, shape: tuple[int, ...]) -> Array:
-        values = self.allocate(dtype, shape)
-        target = ffi.from_buffer(values.reshape(-1).view(np.uint8))
-        if not self.cdata.read(self.cdata.context, offset, target, values.nbytes):
-            raise OSError(ffi.errno, os.strerror(ffi.errno))
+        values = allocate(dtype, shape, self.name)
+        if not self.cdata.read(self.cdata.context, offset, ffi.from_buffer(values), values.nbytes):
+            raise _system_error()
         return values
 
-    def allocate(self, dtype: Any, shape: tuple[int, ...]) -> Array:
-        """An array of a size that the file claims."""
-        try:
-            return np.empty(shape, dtype)
-        except ValueError:
-            raise self.damaged(f"it claims a tensor of shape {shape}") from None
-        except MemoryError as cause:
-            raise MemoryAllocationFailed(f"{self.name} does not fit in memory: {cause}") from None
+    def write(self, offset: int, values: Array) -> None:
+        if not self.cdata.write(self.cdata.context, offset, ffi.from_buffer(values), values.nbytes):
+            raise _system_error()
 
     def damaged(self, how: str) -> InvalidExternalData:
         return InvalidExternalData(f"{self.name} is corrupt: {how}")
 
 
+def allocate(dtype: Any, shape: tuple[int, ...], name: str) -> Array:
+    """An array of a size that the file called `name` claims."""
+    try:
+        return np.empty(shape, dtype)
+    except MemoryError as cause:
+        raise MemoryAllocationFailed(f"{name} does not fit in memory: {cause}") from None
+
+
+def _system_error() -> OSError:
+    return OSError(ffi.errno, os.strerror(ffi.errno))
+
+
 def refusal(error: Any, name: str = THE_FILE) -> Error | OSError:
     """The exception for a filled-in fstep_error. Call it before errno can change."""
     if error.reason in (lib.FSTEP_READ_FAILED, lib.FSTEP_WRITE_FAILED):
-        return OSError(ffi.errno, os.strerror(ffi.errno))
+        return _system_error()
     if error.reason == lib.FSTEP_NOT_A_CHECKPOINT:
         return InvalidExternalData(
             f"{name} is not a firmstep checkpoint. Plain safetensors need load(..., "
@@ -89,13 +95,18 @@ def _measure(save: Save) -> int:
     return int(size[0])
 
 
-def save_to_file(save: Save, path: FilePath) -> None:
-    size = _measure(save)
+@contextlib.contextmanager
+def new_file(path: FilePath, size: int) -> Iterator[Medium]:
+    """`replacing`, for a file that is expected to have `size` bytes."""
     with replacing(path) as file:
         if size > _BUFFER:
             with contextlib.suppress(AttributeError, OSError):  # only for speed
                 os.posix_fallocate(file.fileno(), 0, size)
-        medium = Medium.of_file(file, sys.maxsize)  # another thread may add a group meanwhile
+        yield Medium.of_file(file, sys.maxsize)  # another thread may add a group meanwhile
+
+
+def save_to_file(save: Save, path: FilePath) -> None:
+    with new_file(path, _measure(save)) as medium:
         save(medium.cdata, ffi.NULL)
 
 

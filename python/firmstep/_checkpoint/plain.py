@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import InvalidArgument
-from .._files import replacing
 from .._settings import key_of
 from .._source import Malformed, Source, opened
 from .._tensors import BFLOAT16, Array
 from ..lowlevel import lib
+from .media import new_file
 from .model import Checkpoint
 from .reading import placeholder
 
@@ -130,7 +130,9 @@ def save_weights(checkpoint: Checkpoint, path: str) -> None:
     encoded += b" " * (-len(encoded) % 8)
     if len(encoded) > lib.FSTEP_MAX_HEADER:
         raise InvalidArgument(f"the header would pass the limit of {lib.FSTEP_MAX_HEADER:,} bytes")
-    with replacing(path) as file:
-        file.write(len(encoded).to_bytes(8, "little") + encoded)
+    opening = np.frombuffer(len(encoded).to_bytes(8, "little") + encoded, np.uint8)
+    with new_file(path, opening.size + end) as medium:
+        medium.write(0, opening)
         for name in names:
-            file.write(tensors[name].reshape(-1).view(np.uint8).data)
+            offset = opening.size + header[name]["data_offsets"][0]
+            medium.write(offset, np.ascontiguousarray(tensors[name]))

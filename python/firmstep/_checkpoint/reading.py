@@ -1,6 +1,6 @@
 """Turns the core's records into a `Checkpoint`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from .._settings import ALGORITHMS, CODECS, key_of, read_setting
 from .._tensors import DTYPES, Array
 from ..lowlevel import ffi, lib
 from .extras import property_value
-from .media import Medium, call, refusal
+from .media import Medium, allocate, call, refusal
 from .model import ALGORITHM_IDS, STATE_DTYPES, Checkpoint, GroupRecord
 
 _NUMPY_DTYPES = {code: dtype for dtype, code in DTYPES.items()}
@@ -29,6 +29,19 @@ def load_checkpoint(path: FilePath) -> Checkpoint:
     copy = Medium.of_array(memory, medium.name)
     call(lib.fstep_verify_checkpoint, copy.cdata, name=copy.name)
     return from_array(memory, medium.name)
+
+
+def load_without_moments(path: FilePath) -> Checkpoint:
+    """Verifies the whole file in one pass, and keeps only placeholders for the moments."""
+    with reading(path) as file:
+        medium = Medium.of_file(file)
+        found = Reader(medium).checkpoint(placeholder)
+        for kind, name, values in Reader(medium).verified_tensors():
+            if kind == lib.FSTEP_PROPERTY:
+                found.properties[name] = property_value(values)
+            else:
+                (found.frozen if kind == lib.FSTEP_FROZEN else found.params)[name] = values
+    return found
 
 
 def outline_checkpoint(path: FilePath, *, verify: bool = False) -> Checkpoint:
@@ -59,6 +72,7 @@ class Reader:
 
     def __init__(self, medium: Medium) -> None:
         self.medium = medium
+        self.name = medium.name
         self.cdata = ffi.new("fstep_reader *")
         call(lib.fstep_open_checkpoint, self.cdata, medium.cdata, name=medium.name)
         if extra := medium.cdata.size - self.cdata.size:
@@ -67,7 +81,34 @@ class Reader:
         self.algorithm = key_of(ALGORITHM_IDS, self.cdata.summary.algorithm)
         self.state_dtype = key_of(STATE_DTYPES, self.cdata.summary.state_dtype)
 
-    def kinds(self) -> Iterator[int]:
+    def loader(self) -> tuple[Any, ...]:
+        """The core's function that loads this, and the arguments that say from where."""
+        return lib.fstep_load, self.medium.cdata
+
+    def tensors(self, kinds: Container[int]) -> Iterator[tuple[int, str, Array]]:
+        """The kind, the name and a placeholder of each record of these kinds."""
+        for kind in self._kinds():
+            if kind in kinds:
+                yield kind, self._record_name(), self._values(placeholder)
+
+    def values_of(self, listed: Array) -> Array:
+        """Reads the tensor that `tensors` gave last."""
+        return self.medium.read(self.cdata.offsets[0], listed.dtype, listed.shape)
+
+    def verified_tensors(self) -> Iterator[tuple[int, str, Array]]:
+        """Each with its values, which are known to be right only once the last has been given."""
+        kinds = lib.FSTEP_PARAMETER, lib.FSTEP_FROZEN, lib.FSTEP_PROPERTY
+        for kind, name, listed in self.tensors(kinds):
+            values = allocate(listed.dtype, listed.shape, self.name)
+            self._record.tensor.data = ffi.from_buffer(values)
+            call(lib.fstep_read_record, self.cdata, name=self.name)
+            yield kind, name, values
+        call(lib.fstep_read_record, self.cdata, name=self.name)
+
+    def outline(self) -> Checkpoint:
+        return Reader(self.medium).checkpoint(placeholder)
+
+    def _kinds(self) -> Iterator[int]:
         """Moves from record to record."""
         error = ffi.new("fstep_error *")
         while not lib.fstep_next_record(self.cdata, error):
@@ -76,21 +117,19 @@ class Reader:
             yield self._record.kind
         raise refusal(error, self.medium.name)
 
-    def name(self) -> str:
+    def _record_name(self) -> str:
         try:
             return str(ffi.string(self._record.tensor.name).decode())
         except UnicodeDecodeError:
             raise self.medium.damaged("a name is not UTF-8") from None
 
-    def layout(self) -> tuple[Any, tuple[int, ...]]:
+    def _values(self, array_at: ArrayAt) -> Array:
         tensor = self._record.tensor
-        return _NUMPY_DTYPES[tensor.dtype], tuple(tensor.sizes[0 : tensor.rank])
-
-    def values(self, array_at: ArrayAt) -> Array:
+        dtype, shape = _NUMPY_DTYPES[tensor.dtype], tuple(tensor.sizes[0 : tensor.rank])
         try:
-            return array_at(self.cdata.offsets[0], *self.layout())
+            return array_at(self.cdata.offsets[0], dtype, shape)
         except ValueError:  # an empty tensor, with other axes that NumPy finds too long
-            raise self.medium.damaged(f"{self.name()!r} has an absurd shape") from None
+            raise self.medium.damaged(f"{self._record_name()!r} has an absurd shape") from None
 
     def checkpoint(self, array_at: ArrayAt) -> Checkpoint:
         norm = self.cdata.summary.max_grad_norm
@@ -99,18 +138,18 @@ class Reader:
             state_dtype=self.state_dtype,
             max_grad_norm=norm if norm > 0 else None,
         )
-        for kind in self.kinds():
-            name = self.name()
+        for kind in self._kinds():
+            name = self._record_name()
             if kind == lib.FSTEP_GROUP:
                 found.groups.append(self._group(name or f"group{len(found.groups)}"))
             elif kind == lib.FSTEP_PROPERTY:
-                found.properties[name] = property_value(self.values(self.medium.read))
+                found.properties[name] = property_value(self._values(self.medium.read))
             elif name in found.params or name in found.frozen:
                 raise self.medium.damaged(f"it holds {name!r} twice")
             elif kind == lib.FSTEP_FROZEN:
-                found.frozen[name] = self.values(array_at)
+                found.frozen[name] = self._values(array_at)
             else:
-                found.params[name] = values = self.values(array_at)
+                found.params[name] = values = self._values(array_at)
                 if found.groups:
                     found.groups[-1].state[name] = self._state(values, array_at)
         return found
@@ -134,7 +173,7 @@ class Reader:
         algorithm = self.algorithm or ("sgd" if record.moment_count == 1 else "adamw")
         keys = ALGORITHMS[algorithm].moments[: record.moment_count]
         if len(keys) < record.moment_count:
-            raise self.medium.damaged(f"{self.name()!r} has too many moments")
+            raise self.medium.damaged(f"{self._record_name()!r} has too many moments")
         if self.algorithm == "sgd" and not record.warm:  # as in torch, no momentum yet
             return state
         dtype, shape = values.dtype, values.shape

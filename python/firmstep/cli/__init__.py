@@ -15,11 +15,11 @@ from .. import Error, __version__
 _COMMANDS: list[str] = ["plan", "inspect", "convert", "train"]
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(names: list[str]) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="firmstep", description="Train inside a memory budget.")
     parser.add_argument("--version", action="version", version=f"firmstep {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name in _COMMANDS:
+    for name in names:
         module = importlib.import_module(f"{__name__}.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
@@ -29,7 +29,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    chosen = [word for word in words[:1] if word in _COMMANDS]  # the others need not be imported
+    args = _parser(chosen or _COMMANDS).parse_args(words)
     try:
         data, text = args.run(args)
     except (Error, OSError, ModuleNotFoundError) as error:

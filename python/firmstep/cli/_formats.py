@@ -7,8 +7,8 @@ from typing import NamedTuple
 from .. import ort
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.plain import is_plain, is_safetensors, load_weights, save_weights
-from .._checkpoint.reading import load_checkpoint, outline_checkpoint
-from .._checkpoint.writing import save_checkpoint
+from .._checkpoint.reading import load_checkpoint, load_without_moments, outline_checkpoint
+from .._checkpoint.records import save_checkpoint
 from .._source import Malformed, Source, opened
 from ..ort import _load
 from ..ort._flatbuffer import identifier
@@ -18,6 +18,8 @@ from ..ort._schema import IDENTIFIER
 class Format(NamedTuple):
     title: str
     load: Callable[[str], Checkpoint]
+    weights: Callable[[str], Checkpoint]
+    """Like `load`, but need not keep the values of the moments."""
     outline: Callable[[str], Checkpoint]
     """Checks all that can be checked, and need not keep the tensors' values."""
     save: Callable[[Checkpoint, str], None]
@@ -27,17 +29,23 @@ FORMATS = {
     "firmstep": Format(
         "firmstep checkpoint",
         load_checkpoint,
+        load_without_moments,
         partial(outline_checkpoint, verify=True),
         save_checkpoint,
     ),
     "ort": Format(
         "ONNX Runtime checkpoint",
         ort.load_checkpoint,
+        ort.load_checkpoint,
         _load.outline_checkpoint,
         ort.save_checkpoint,
     ),
     "safetensors": Format(
-        "safetensors weights", load_weights, partial(load_weights, values=False), save_weights
+        "safetensors weights",
+        load_weights,
+        load_weights,
+        partial(load_weights, values=False),
+        save_weights,
     ),
 }
 

@@ -89,11 +89,12 @@ def _notes(checkpoint: Checkpoint, source: str, target: str) -> Iterator[str]:
 def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     source = format_of(args.input)
     target = _target(args, source)
+    weights_only = args.weights_only or target == "safetensors"
     notes = []
     with warnings.catch_warnings(record=True) as losses:
         warnings.simplefilter("always")
-        checkpoint = FORMATS[source].load(args.input)
-        if checkpoint.groups and (args.weights_only or target == "safetensors"):
+        checkpoint = (FORMATS[source].weights if weights_only else FORMATS[source].load)(args.input)
+        if checkpoint.groups and weights_only:
             checkpoint = replace(checkpoint, groups=[], algorithm=None, max_grad_norm=None)
             notes.append("the optimizer's state and settings are left out")
         if args.float32:

@@ -68,6 +68,10 @@ bool fstep_is_row_major(const fstep_part *part);
 fstep_tensor fstep_property_tensor(const fstep_property *property);
 fstep_status fstep_check_medium(const fstep_medium *medium, bool writing, fstep_error *error);
 
+/* strided.c: copies `bytes` of a part, from `offset` in row-major order, to or from `packed`. */
+void fstep_copy_part(fstep_direction direction, const fstep_part *part, size_t offset, size_t bytes,
+                     void *packed);
+
 /* contents.c: never NULL after a check. */
 fstep_status fstep_check_contents(const fstep_optimizer *optimizer, const fstep_contents **contents,
                                   fstep_error *error);

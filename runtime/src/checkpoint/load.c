@@ -1,267 +1,44 @@
-/* Loading is one walk over the records, made twice: to check them, and then to apply them.
- * The second walk repeats every check that guards memory. */
+/* Gives the loader the records of a checkpoint on a medium. */
+#include "loader.h"
 #include "reader.h"
 
-typedef struct loader {
+typedef struct file {
     fstep_reader reader;
-    fstep_optimizer *optimizer;
-    const fstep_contents *contents;
-    fstep_error *error;
-    bool applying;
-    bool shared;         /* the file's one group has no settings, and stands for all of ours */
-    fstep_group *group;  /* the one that the last group record was for... */
-    size_t moment_count; /* ...and how many moments it has once loaded */
-    size_t state_bytes;  /* deferred state that the load must reserve */
-    size_t filled;       /* frozen tensors and properties */
-    const char *unsound; /* the first parameter with a bad moment */
-} loader;
+    /* The reader as it was opened. */
+    fstep_cursor manifest, data;
+    size_t record_count;
+} file;
 
-static fstep_status differs(const loader *load, const char *subject) {
-    return fstep_fail(load->error, FSTEP_OTHER_IN_CHECKPOINT, subject);
-}
-
-/* ---- Groups -------------------------------------------------------------------------------- */
-
-static FSTEP_NOINLINE fstep_status load_settings(loader *load, fstep_group *group) {
-    fstep_record *record = &load->reader.record;
-    fstep_hyper *hyper = &record->hyper;
-    const fstep_algorithm *algorithm = load->optimizer->config.algorithm;
-    /* One rate cannot speak for several groups. */
-    const bool own_rates = load->shared && load->optimizer->groups->next;
-    if (!record->has_settings) {
-        const double initial_lr = own_rates ? group->hyper.lr : hyper->lr;
-        *hyper = group->hyper;
-        hyper->lr = initial_lr;
-    }
-    fstep_error cause;
-    if (fstep_check_hyper(algorithm, hyper, &cause) != FSTEP_OK ||
-        fstep_check_range(&cause, FSTEP_BAD_RATE, "lr", record->lr) != FSTEP_OK) {
-        return fstep_fail(load->error, FSTEP_BAD_SETTING, cause.subject);
-    }
-    if (hyper->amsgrad != group->hyper.amsgrad) {
-        return differs(load, "amsgrad");
-    }
-    load->moment_count = algorithm->moment_count(hyper);
-    if (load->applying) {
-        group->hyper = *hyper;
-        group->progress.step = record->step;
-        group->progress.lr =
-            record->has_lr && !own_rates ? record->lr : fstep_scheduled_lr(hyper, record->step);
-    }
-    return FSTEP_OK;
-}
-
-static fstep_status load_group(loader *load) {
-    load->shared = load->reader.group_count == 1 && !load->reader.record.has_settings;
+static fstep_status walk_file(void *origin, fstep_loader *load) {
+    file *from = origin;
+    fstep_reader *reader = &from->reader;
+    reader->manifest = from->manifest;
+    reader->data = from->data;
+    reader->records_left = from->record_count;
     do {
-        load->group = fstep_next_group(load->optimizer, load->group);
-        if (!load->group) {
-            return differs(load, "the number of groups");
+        ptrdiff_t strides[FSTEP_MAX_RANK];
+        FSTEP_TRY(fstep_next_record(reader, load->error));
+        FSTEP_TRY(fstep_match_record(load, strides));
+        FSTEP_TRY(fstep_read_parts(reader, load->optimizer, load->error));
+        if (reader->unsound && !load->unsound) {
+            load->unsound = load->name;
         }
-        FSTEP_TRY(load_settings(load, load->group));
-    } while (load->shared && load->group->next);
+    } while (reader->record.kind != FSTEP_END);
     return FSTEP_OK;
-}
-
-/* ---- Tensors ------------------------------------------------------------------------------- */
-
-/* Points the record at `live`, whose strides must outlast the read. */
-static fstep_status aim_at(loader *load, const fstep_tensor *live) {
-    fstep_tensor *stored = &load->reader.record.tensor;
-    const bool text = load->reader.record.kind == FSTEP_PROPERTY && live->rank;
-    bool same = live->dtype == stored->dtype && live->rank == stored->rank;
-    for (size_t axis = 0; same && axis < live->rank; ++axis) {
-        same = live->sizes && (text ? stored->sizes[axis] <= live->sizes[axis]
-                                    : stored->sizes[axis] == live->sizes[axis]);
-    }
-    if (!same) {
-        return fstep_fail(load->error, FSTEP_OTHER_SHAPE, live->name);
-    }
-    if (!live->data && fstep_element_count(live)) {
-        return fstep_fail(load->error, FSTEP_NULL_ARGUMENT, live->name);
-    }
-    if (load->applying && live->data) {
-        __builtin_memset(live->data, 0, text ? live->sizes[0] : 0);
-        stored->data = live->data;
-        stored->strides = live->strides;
-    }
-    return FSTEP_OK;
-}
-
-static fstep_status load_state(loader *load, fstep_slot *slot) {
-    fstep_optimizer *optimizer = load->optimizer;
-    const fstep_config *config = &optimizer->config;
-    fstep_record *record = &load->reader.record;
-    const char *name = fstep_slot_name(slot);
-    if (!load->group || (slot->group != load->group && !load->shared)) {
-        return fstep_fail(load->error, FSTEP_OTHER_GROUP, name);
-    }
-    const size_t in_use =
-        load->shared ? config->algorithm->moment_count(&slot->group->hyper) : load->moment_count;
-    const size_t kept = fstep_unit(in_use); /* as in fstep_slot_moments */
-    if (record->moment_count && record->moment_count != kept) {
-        return differs(load, "the number of moments");
-    }
-    if (record->moment_count && load->reader.summary.state_dtype != config->state->dtype) {
-        return differs(load, "state_dtype");
-    }
-    const bool has_history = record->warm && (in_use || !load->shared);
-    const bool stored = record->moment_count && has_history;
-    const size_t bytes = fstep_moments_bytes(config, kept, slot->count);
-    if (!slot->state && bytes && (stored || (in_use && !config->defer_state))) {
-        load->state_bytes = fstep_add(load->state_bytes, bytes);
-        if (load->applying) {
-            FSTEP_TRY(fstep_arena_check(&optimizer->arena, bytes, load->error));
-            slot->state =
-                __builtin_memset(fstep_arena_take_moments(&optimizer->arena, bytes), 0, bytes);
-        }
-    }
-    if (load->applying) {
-        slot->step = record->step;
-        slot->warm = has_history;
-        if (stored) {
-            fstep_slot_moments(optimizer, slot, record->moments);
-        } else if (slot->state) {
-            __builtin_memset(slot->state, 0, bytes);
-        }
-    }
-    return FSTEP_OK;
-}
-
-static int compare_listed(const loader *load, size_t index, fstep_tensor *listed) {
-    const fstep_record *record = &load->reader.record;
-    *listed = record->kind == FSTEP_PROPERTY
-                  ? fstep_property_tensor(&load->contents->properties[index])
-                  : load->contents->frozen[index];
-    return fstep_compare_names(record->tensor.name, listed->name);
-}
-
-/* Bisects, in the hope that the list is sorted, and then tries every entry. */
-static bool find_listed(const loader *load, fstep_tensor *found) {
-    const size_t count = load->reader.record.kind == FSTEP_PROPERTY ? load->contents->property_count
-                                                                    : load->contents->frozen_count;
-    int order = 1;
-    for (size_t low = 0, high = count; order && low < high;) {
-        const size_t middle = low + (high - low) / 2;
-        order = compare_listed(load, middle, found);
-        low = order > 0 ? middle + 1 : low;
-        high = order > 0 ? high : middle;
-    }
-    for (size_t index = 0; order && index < count; ++index) {
-        order = compare_listed(load, index, found);
-    }
-    return order == 0;
-}
-
-static fstep_status load_tensor(loader *load) {
-    fstep_reader *reader = &load->reader;
-    const fstep_record_kind kind = reader->record.kind;
-    const char *name = reader->record.tensor.name;
-    /* For weights alone, it does not matter which of them were being trained. */
-    const bool weights_only = load->contents->weights_only;
-    const bool trainable = kind == FSTEP_PARAMETER || (weights_only && kind == FSTEP_FROZEN);
-    fstep_slot *slot = trainable ? fstep_find_slot(load->optimizer, name) : NULL;
-    ptrdiff_t strides[FSTEP_MAX_RANK];
-    fstep_tensor live = {0};
-    if (slot) {
-        if (slot->in_checkpoint) {
-            return fstep_fail(load->error, FSTEP_MALFORMED, FSTEP_THE_FILE);
-        }
-        slot->in_checkpoint = true;
-        live = fstep_slot_tensor(slot, strides);
-        FSTEP_TRY(aim_at(load, &live));
-        FSTEP_TRY(weights_only ? FSTEP_OK : load_state(load, slot));
-    } else if ((weights_only || !trainable) && find_listed(load, &live)) {
-        ++load->filled;
-        FSTEP_TRY(aim_at(load, &live));
-    } else if (kind == FSTEP_PARAMETER) {
-        return fstep_fail(load->error, FSTEP_ONLY_IN_CHECKPOINT, name);
-    }
-    FSTEP_TRY(fstep_read_parts(reader, load->optimizer, load->error));
-    if (reader->unsound && !weights_only && !load->unsound) {
-        load->unsound = live.name;
-    }
-    return FSTEP_OK;
-}
-
-/* ---- The walk ------------------------------------------------------------------------------ */
-
-static fstep_status load_records(loader *load) {
-    const fstep_contents *contents = load->contents;
-    for (;;) {
-        FSTEP_TRY(fstep_next_record(&load->reader, load->error));
-        const fstep_record_kind kind = load->reader.record.kind;
-        if (kind == FSTEP_END) {
-            return fstep_read_parts(&load->reader, NULL, load->error);
-        }
-        if (kind != FSTEP_GROUP) {
-            FSTEP_TRY(load_tensor(load));
-        } else if (!contents->weights_only) {
-            FSTEP_TRY(load_group(load));
-        }
-    }
-}
-
-/* Also clears the slots' marks, whatever happens. */
-static fstep_status walk(loader *load) {
-    load->group = NULL;
-    fstep_status status = load_records(load);
-    for (fstep_slot *slot = load->optimizer->slots; slot; slot = slot->next) {
-        if (status == FSTEP_OK && !slot->in_checkpoint) {
-            status = fstep_fail(load->error, FSTEP_NOT_IN_CHECKPOINT, fstep_slot_name(slot));
-        }
-        slot->in_checkpoint = false;
-    }
-    return status;
-}
-
-static fstep_status check_all(loader *load) {
-    const fstep_optimizer *optimizer = load->optimizer;
-    const fstep_contents *contents = load->contents;
-    const fstep_algorithm_id algorithm = load->reader.summary.algorithm;
-    if (!contents->weights_only && !load->reader.group_count && optimizer->groups) {
-        return fstep_fail(load->error, FSTEP_NO_STATE_SAVED, FSTEP_THE_FILE);
-    }
-    if (!contents->weights_only && algorithm && algorithm != optimizer->config.algorithm->id) {
-        return differs(load, "the algorithm");
-    }
-    FSTEP_TRY(walk(load));
-    if (load->unsound) { /* only now, since damage is the likelier cause */
-        return fstep_fail(load->error, FSTEP_BAD_MOMENT, load->unsound);
-    }
-    if (!contents->weights_only && fstep_next_group(optimizer, load->group)) {
-        return differs(load, "the number of groups");
-    }
-    if (load->filled != contents->frozen_count + contents->property_count) {
-        return fstep_fail(load->error, FSTEP_NOT_IN_CHECKPOINT, "a frozen tensor or property");
-    }
-    return fstep_arena_check(&optimizer->arena, load->state_bytes, load->error);
-}
-
-static fstep_status check_no_step(const fstep_optimizer *optimizer, fstep_error *error) {
-    return optimizer && !optimizer->pending.mark ? FSTEP_OK
-                                                     : fstep_check_idle(optimizer, error);
 }
 
 fstep_status fstep_load(fstep_optimizer *optimizer, const fstep_contents *contents,
                         const fstep_medium *medium, fstep_error *error) {
-    FSTEP_TRY(check_no_step(optimizer, error));
-    FSTEP_TRY(fstep_check_contents(optimizer, &contents, error));
-    loader load = {.optimizer = optimizer, .contents = contents, .error = error};
-    fstep_reader *reader = &load.reader;
+    file from;
+    fstep_reader *reader = &from.reader;
+    fstep_loader load = {.optimizer = optimizer, .contents = contents, .error = error};
+    FSTEP_TRY(fstep_start_load(&load));
     FSTEP_TRY(fstep_open_checkpoint(reader, medium, error));
-    const fstep_cursor manifest = reader->manifest, data = reader->data;
-    const size_t records = reader->records_left;
-    FSTEP_TRY(check_all(&load));
-
-    reader->manifest = manifest, reader->data = data, reader->records_left = records;
-    load.applying = optimizer->torn_weights = true;
-    optimizer->torn_state |= !contents->weights_only;
-    FSTEP_TRY(walk(&load));
-    optimizer->torn_weights = false;
-    optimizer->torn_state &= contents->weights_only;
-    if (!contents->weights_only && reader->summary.max_grad_norm >= 0) {
-        optimizer->config.max_grad_norm = reader->summary.max_grad_norm;
-    }
-    return FSTEP_OK;
+    from.manifest = reader->manifest;
+    from.data = reader->data;
+    from.record_count = reader->records_left;
+    load.summary = &reader->summary;
+    load.group_count = reader->group_count;
+    load.record = &reader->record;
+    return fstep_load_records(&load, walk_file, &from);
 }

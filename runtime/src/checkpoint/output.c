@@ -7,23 +7,25 @@ void fstep_give_up(fstep_writer *writer, fstep_reason reason, const char *subjec
     }
 }
 
-static void sum_up(fstep_writer *writer, const uint8_t *data, size_t size) {
+static void sum_up(fstep_writer *writer, const uint8_t *data) {
+    const size_t size = writer->buffered;
     writer->crc =
         fstep_crc(writer->kernel, writer->crc, data + writer->summed, size - writer->summed);
     writer->summed = size;
 }
 
 uint32_t fstep_end_crc(fstep_writer *writer) {
-    sum_up(writer, writer->medium->buffer, writer->buffered);
+    sum_up(writer, writer->medium->buffer);
     const uint32_t crc = writer->crc;
     writer->crc = 0;
     return crc;
 }
 
-/* Writes the last `size` bytes before the position. */
-static void emit(fstep_writer *writer, const void *data, size_t size) {
+/* Writes the bytes that wait. `data` is the buffer, or stands in for it. */
+static void emit(fstep_writer *writer, const void *data) {
     const fstep_medium *medium = writer->medium;
-    sum_up(writer, data, size);
+    const size_t size = writer->buffered;
+    sum_up(writer, data);
     if (!medium->write(medium->context, medium->origin + writer->position - size, data, size)) {
         fstep_give_up(writer, FSTEP_WRITE_FAILED, FSTEP_THE_FILE);
     }
@@ -36,20 +38,31 @@ void fstep_put(fstep_writer *writer, const void *data, size_t size) {
         writer->position = fstep_add(writer->position, size);
         return;
     }
-    const size_t full = medium->buffer_size - medium->buffer_size % fstep_unit(medium->write_size);
     for (const uint8_t *next = data; size && writer->status == FSTEP_OK;) {
-        const size_t piece = fstep_min(size, full - writer->buffered);
+        const size_t piece = fstep_min(size, writer->capacity - writer->buffered);
+        uint8_t *const room = (uint8_t *)medium->buffer + writer->buffered;
+        const bool fills_it_alone = piece == writer->capacity;
+        if (!fills_it_alone && next != room) {
+            __builtin_memcpy(room, next, piece);
+        }
         writer->position += piece;
-        if (piece == full) { /* no need for a copy */
-            emit(writer, next, full);
-        } else {
-            __builtin_memcpy((uint8_t *)medium->buffer + writer->buffered, next, piece);
-            if ((writer->buffered += piece) == full) {
-                emit(writer, medium->buffer, full);
-            }
+        if ((writer->buffered += piece) == writer->capacity) {
+            emit(writer, fills_it_alone ? next : medium->buffer);
         }
         next += piece;
         size -= piece;
+    }
+}
+
+/* Gathers straight into the buffer, but for a value that straddles its end. */
+void fstep_put_strided(fstep_writer *writer, const fstep_part *part) {
+    for (size_t done = 0, piece; done < part->bytes && writer->status == FSTEP_OK; done += piece) {
+        uint8_t value[8];
+        const size_t room = (writer->capacity - writer->buffered) / part->width * part->width;
+        uint8_t *const packed = room ? (uint8_t *)writer->medium->buffer + writer->buffered : value;
+        piece = fstep_min(part->bytes - done, room ? room : part->width);
+        fstep_copy_part(FSTEP_GATHER, part, done, piece, packed);
+        fstep_put(writer, packed, piece);
     }
 }
 
@@ -65,7 +78,7 @@ void fstep_finish(fstep_writer *writer) {
         fstep_put(writer, "\xFF", 1);
     }
     if (writer->status == FSTEP_OK && writer->buffered) {
-        emit(writer, medium->buffer, writer->buffered);
+        emit(writer, medium->buffer);
     }
     if (writer->status == FSTEP_OK && !fstep_sync(medium)) {
         fstep_give_up(writer, FSTEP_WRITE_FAILED, FSTEP_THE_FILE);

@@ -30,8 +30,7 @@ static fstep_status read_stretch(const job *work, stretch *own, fstep_error *err
             own->unsound |= !fstep_is_sound(reader->kernel, reader->summary.state_dtype,
                                             work->index - 1, own->buffer, piece);
         } else if (target && !direct) {
-            fstep_copy(FSTEP_SCATTER, &part->tensor, NULL, part->width, done / part->width,
-                       piece / part->width, own->buffer);
+            fstep_copy_part(FSTEP_SCATTER, part, done, piece, own->buffer);
         }
     }
     return FSTEP_OK;
@@ -115,12 +114,16 @@ fstep_status fstep_read_parts(fstep_reader *reader, const fstep_optimizer *threa
     return FSTEP_OK;
 }
 
+fstep_status fstep_read_record(fstep_reader *reader, fstep_error *error) {
+    return fstep_read_parts(reader, NULL, error);
+}
+
 fstep_status fstep_verify_checkpoint(const fstep_medium *medium, fstep_error *error) {
     fstep_reader reader;
     FSTEP_TRY(fstep_open_checkpoint(&reader, medium, error));
     do {
         FSTEP_TRY(fstep_next_record(&reader, error));
-        FSTEP_TRY(fstep_read_parts(&reader, NULL, error));
+        FSTEP_TRY(fstep_read_record(&reader, error));
     } while (reader.record.kind != FSTEP_END);
     return reader.unsound ? fstep_fail(error, FSTEP_BAD_MOMENT, FSTEP_THE_FILE) : FSTEP_OK;
 }

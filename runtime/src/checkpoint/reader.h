@@ -15,8 +15,7 @@ fstep_status fstep_skip_to(const fstep_reader *reader, fstep_cursor *cursor, siz
 fstep_status fstep_check_to_end(const fstep_reader *reader, fstep_cursor cursor,
                                 fstep_error *error);
 
-/* parts.c: reads the current record's parts to where it points. Those with nowhere to go are
- * checked instead. At FSTEP_END, after every record was read, it compares the checksums.
+/* parts.c: fstep_read_record, which sets `unsound` if a moment with nowhere to go is bad.
  * `threads` is an optimizer whose threads may help, or NULL. */
 fstep_status fstep_read_parts(fstep_reader *reader, const fstep_optimizer *threads,
                               fstep_error *error);

@@ -55,16 +55,6 @@ static FSTEP_NOINLINE void put_entry(fstep_writer *writer, const fstep_record *r
     fstep_put(writer, tensor->name, stored.name_length);
 }
 
-static FSTEP_NOINLINE void put_gathered(fstep_writer *writer, const fstep_part *part) {
-    uint8_t tile[FSTEP_TILE];
-    for (size_t done = 0, piece; done < part->bytes && writer->status == FSTEP_OK; done += piece) {
-        piece = fstep_min(sizeof tile, part->bytes - done);
-        fstep_copy(FSTEP_GATHER, &part->tensor, NULL, part->width, done / part->width,
-                   piece / part->width, tile);
-        fstep_put(writer, tile, piece);
-    }
-}
-
 static void put_parts(fstep_writer *writer, const fstep_record *record) {
     for (size_t index = 0; index < fstep_part_count(record); ++index) {
         fstep_part part;
@@ -82,7 +72,7 @@ static void put_parts(fstep_writer *writer, const fstep_record *record) {
             fstep_put(writer, data, part.bytes);
             fstep_put(writer, "\0\0", part.stored_bytes - part.bytes);
         } else {
-            put_gathered(writer, &part);
+            fstep_put_strided(writer, &part);
         }
     }
 }
@@ -148,6 +138,7 @@ fstep_status fstep_write(const fstep_summary *summary, fstep_walk *walk, const v
 
     /* Write. */
     writer.medium = medium;
+    writer.capacity = medium->buffer_size - medium->buffer_size % fstep_unit(medium->write_size);
     writer.position = 0;
     writer.kernel = fstep_fastest_kernel();
     fstep_put(&writer, &json_bytes, sizeof json_bytes);

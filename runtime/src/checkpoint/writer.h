@@ -20,6 +20,7 @@ typedef struct fstep_writer {
     fstep_dtype state_dtype;
     unsigned kernel;
     uint32_t crc, record_count, group_count;
+    size_t capacity; /* of the buffer, in whole pages */
     size_t position; /* bytes put so far... */
     size_t buffered; /* ...and how many of them wait in the buffer */
     size_t summed;   /* of those, how many are in the CRC */
@@ -29,6 +30,7 @@ typedef struct fstep_writer {
 /* output.c */
 void fstep_give_up(fstep_writer *writer, fstep_reason reason, const char *subject);
 void fstep_put(fstep_writer *writer, const void *data, size_t size);
+void fstep_put_strided(fstep_writer *writer, const fstep_part *part);
 void fstep_pad(fstep_writer *writer, char filler, size_t power_of_two);
 uint32_t fstep_end_crc(fstep_writer *writer); /* of all that was put since the last call */
 void fstep_finish(fstep_writer *writer);

@@ -1,6 +1,6 @@
-"""Turns a `Checkpoint` into the core's records."""
+"""Turns a `Checkpoint` into the core's records, to be saved or restored."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,12 @@ from .._errors import InvalidArgument
 from .._files import FilePath
 from .._group import step_count
 from .._settings import ALGORITHMS, choose, make_hyper, norm_to_c, number
-from .._tensors import Array, TensorTable, as_array
+from .._tensors import DTYPES, Array, as_array, encode_name
 from ..lowlevel import ffi, lib
 from .extras import frozen_arrays, property_arrays
-from .media import call, save_to_file
+from .media import THE_FILE, call, save_to_file
 from .model import ALGORITHM_IDS, STATE_DTYPES, Checkpoint, GroupRecord, check_checkpoint
+from .overlap import Occupied
 
 _NO_VALUES = np.empty((), np.float32)  # a group's record has only a name
 
@@ -24,41 +25,71 @@ def save_checkpoint(checkpoint: Checkpoint, path: FilePath) -> None:
 
 
 class Records:
-    """An fstep_summary and an array of fstep_record, and all that they point at."""
+    """An fstep_summary and an array of fstep_record, and all that they point at.
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    They point at the checkpoint's own arrays, but for those that are not row-major or lie in
+    `avoid`, which are copied.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, name: str = THE_FILE, avoid: Occupied | None = None
+    ) -> None:
         check_checkpoint(checkpoint)
         if checkpoint.nominal:
             raise InvalidArgument("a nominal checkpoint has no values, so it cannot be saved")
+        self.name = name
         self._checkpoint = checkpoint
+        self._avoid = avoid
         self._summary = _summary(checkpoint)
-        self._rows: list[tuple[str, Array, dict[str, Any]]] = []
+        listed = checkpoint.groups, checkpoint.params, checkpoint.frozen, checkpoint.properties
+        self._cdata = ffi.new("fstep_record[]", sum(map(len, listed)))
+        self._tensors: list[tuple[int, str, Array]] = []
         self._alive: list[object] = []
         self._add_all()
-        names, arrays = [row[0] for row in self._rows], [row[1] for row in self._rows]
-        self._table = TensorTable("tensor", names, arrays)
-        self._cdata = ffi.new("fstep_record[]", [fields for _, _, fields in self._rows])
-        for index, record in enumerate(self._cdata):
-            record.tensor = self._table.cdata[index]
 
     def save(self, medium: Any, size: Any) -> None:
-        call(lib.fstep_save_records, self._summary, self._cdata, len(self._rows), medium, size)
+        call(lib.fstep_save_records, self._summary, self._cdata, len(self._tensors), medium, size)
+
+    def loader(self) -> tuple[Any, ...]:
+        return lib.fstep_restore, self._summary, self._cdata, len(self._tensors)
+
+    def tensors(self, kinds: Container[int]) -> Iterator[tuple[int, str, Array]]:
+        return (tensor for tensor in self._tensors if tensor[0] in kinds)
+
+    def values_of(self, listed: Array) -> Array:
+        return listed
+
+    def outline(self) -> Checkpoint:
+        return self._checkpoint
 
     def _add_all(self) -> None:
         checkpoint = self._checkpoint
         for group, states in zip(checkpoint.groups, _members(checkpoint), strict=True):
             self._add_group(group)
             for name, state in states.items():
-                self._add_parameter(name, {"step": group.step_count, **state})
+                self._add_parameter(name, state, group.step_count)
         for name in () if checkpoint.groups else checkpoint.params:
-            self._add_parameter(name, {"step": 0})
+            self._add_parameter(name, {}, 0)
         frozen = frozen_arrays(checkpoint.frozen)
         for name in sorted(frozen, key=lambda name: -frozen[name].itemsize):  # for alignment
             if name in checkpoint.params:
                 raise InvalidArgument(f"{name!r} is both a parameter and a frozen tensor")
-            self._rows.append((name, frozen[name], {"kind": lib.FSTEP_FROZEN}))
+            self._add(lib.FSTEP_FROZEN, name, frozen[name])
         for name, value in property_arrays(checkpoint.properties).items():
-            self._rows.append((name, value, {"kind": lib.FSTEP_PROPERTY}))
+            self._add(lib.FSTEP_PROPERTY, name, value)
+
+    def _add(self, kind: int, name: str, values: Array, **fields: Any) -> None:
+        text, sizes = ffi.new("char[]", encode_name(name)), ffi.new("size_t[]", values.shape)
+        tensor = text, self._pointer(values), DTYPES[values.dtype], values.ndim, sizes
+        self._cdata[len(self._tensors)] = {"kind": kind, "tensor": tensor, **fields}
+        self._alive += text, sizes
+        self._tensors.append((kind, name, values))
+
+    def _pointer(self, array: Array) -> Any:
+        if not array.flags.c_contiguous or (self._avoid and self._avoid.overlaps(array)):
+            array = array.copy()
+        self._alive.append(array)
+        return ffi.from_buffer(array)
 
     def _add_group(self, group: GroupRecord) -> None:
         if group.settings is not None and self._checkpoint.algorithm is None:
@@ -67,35 +98,36 @@ class Records:
             raise InvalidArgument(f"set the lr and initial_lr of {group.name!r}, not its settings")
         algorithm = ALGORITHMS[self._checkpoint.algorithm or "sgd"]
         lr = 0.0 if group.lr is None else number("lr", group.lr)
-        for rate in (lr, group.initial_lr):  # the last stays in `hyper`
-            hyper = make_hyper(algorithm, {**(group.settings or {}), "lr": rate})
+        hyper = make_hyper(algorithm, group.settings or {})
+        for rate in (lr, number("lr", group.initial_lr)):  # the last stays in `hyper`
+            hyper.lr = rate
             call(lib.fstep_check_hyper, algorithm.cdata, hyper)
-        self._alive.append(hyper)
-        fields = {
-            "kind": lib.FSTEP_GROUP,
-            "step": step_count(group.step_count),
-            "has_settings": group.settings is not None,
-            "has_lr": group.lr is not None,
-            "lr": lr,
-            "hyper": hyper[0],
-        }
-        self._rows.append((group.name, _NO_VALUES, fields))
+        self._add(
+            lib.FSTEP_GROUP,
+            group.name,
+            _NO_VALUES,
+            step=step_count(group.step_count),
+            has_settings=group.settings is not None,
+            has_lr=group.lr is not None,
+            lr=lr,
+            hyper=hyper[0],
+        )
 
-    def _add_parameter(self, name: str, state: dict[str, Any]) -> None:
-        moments = list(self._checkpoint.moments_of(name, state).values())
-        values = np.asarray(as_array(self._checkpoint.params[name], "parameter", name), order="C")
+    def _add_parameter(self, name: str, state: dict[str, Any], groups_step: int) -> None:
+        moments = self._checkpoint.moments_of(name, state).values()
+        values = as_array(self._checkpoint.params[name], "parameter", name)
         if values.dtype != np.float32:
             raise InvalidArgument(f"parameter {name!r} must be float32, not {values.dtype}")
-        step = step_count(state["step"])
-        pointers = [ffi.from_buffer(moment) for moment in moments]
-        fields = {
-            "kind": lib.FSTEP_PARAMETER,
-            "step": step,
-            "moment_count": len(moments),
-            "moments": pointers,
-            "warm": bool(moments) and (step > 0 or any(moment.any() for moment in moments)),
-        }
-        self._rows.append((name, values, fields))
+        step = step_count(state.get("step", groups_step))
+        self._add(
+            lib.FSTEP_PARAMETER,
+            name,
+            values,
+            step=step,
+            moment_count=len(moments),
+            moments=[*map(self._pointer, moments)],
+            warm=bool(moments) and (step > 0 or any(moment.any() for moment in moments)),
+        )
 
 
 def _summary(checkpoint: Checkpoint) -> Any:

@@ -1,0 +1,30 @@
+"""Finds out whether an array shares memory with any of many others, without trying each."""
+
+import bisect
+import itertools
+from collections.abc import Iterable
+
+from numpy.lib.array_utils import byte_bounds
+
+from .._tensors import Array
+from ..lowlevel import ffi
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    if not array.flags.c_contiguous:
+        return byte_bounds(array)  # which takes ten times as long
+    low = int(ffi.cast("uintptr_t", ffi.from_buffer(array)))
+    return low, low + array.nbytes
+
+
+class Occupied:
+    """The memory of some arrays, with any gaps between their elements."""
+
+    def __init__(self, arrays: Iterable[Array] = ()) -> None:
+        spans = sorted(map(_bounds, arrays))
+        self._lows = [low for low, _ in spans]
+        self._reach = [*itertools.accumulate((high for _, high in spans), max, initial=0)]
+
+    def overlaps(self, array: Array) -> bool:
+        low, high = _bounds(array)
+        return self._reach[bisect.bisect_left(self._lows, high)] > low
