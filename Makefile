@@ -7,7 +7,7 @@ CORE := $(shell find runtime/include runtime/src runtime/host -type f) cffi_buil
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.inc' '*.cpp' '*.hpp')
 
 BENCHMARKS := numpy_step everything_else small_state
-BENCHMARKS += torch_step torch_training
+BENCHMARKS += torch_step torch_state torch_training
 BENCHMARKS += executorch_step session_overhead
 BENCHMARKS += checkpoint
 

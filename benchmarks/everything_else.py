@@ -1,6 +1,5 @@
 """Times what the step benchmark leaves out: start-up, set-up, each option, and odd gradients."""
 
-import copy
 import functools
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import torch
 from harness import UNTUNED, WORKLOADS, Shapes, duration, print_table, race, ratio
 from numpy_step import Step, our_step, random_arrays, torch_step
 
-import firmstep.torch
+import firmstep
 
 SIZES = {"small": UNTUNED["odd-gru"], "large": WORKLOADS["resnet-18"]}
 OPTIONS: list[tuple[str, dict[str, Any]]] = [
@@ -65,28 +64,6 @@ def with_gradients(kind: str, shapes: Shapes) -> tuple[Step, Step]:
     return peer.step, our_step(firmstep.AdamW, (params, gradients))
 
 
-def torch_job(job: str, shapes: Shapes) -> tuple[Step, Step]:
-    params = [torch.tensor(array, requires_grad=True) for array in random_arrays(shapes).values()]
-    for param in params:
-        param.grad = param.detach().clone()
-
-    def contender(kind: Any) -> Step:
-        def start() -> Any:
-            optimizer = kind(params, fused=True)
-            optimizer.step()
-            return optimizer
-
-        optimizer = start()
-        saved = copy.deepcopy(optimizer.state_dict())
-        return {
-            "construct and step": start,
-            "state_dict": optimizer.state_dict,
-            "load_state_dict": lambda: optimizer.load_state_dict(saved),
-        }[job]
-
-    return contender(torch.optim.AdamW), contender(firmstep.torch.AdamW)
-
-
 def main() -> None:
     seconds = min(float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5))
     print(f"\nimport firmstep adds {duration(seconds)} to NumPy's import (target: 30 ms)")
@@ -100,8 +77,6 @@ def main() -> None:
     }
     cases["AdamW, half the gradients"] = functools.partial(with_gradients, "partial")
     cases["AdamW, transposed gradients"] = functools.partial(with_gradients, "transposed")
-    for job in ("construct and step", "state_dict", "load_state_dict"):
-        cases[f"firmstep.torch, {job}"] = functools.partial(torch_job, job)
     rows = [
         [name]
         + [

@@ -137,6 +137,20 @@ def bad_setting_on_one_rank(wrap):
     assert_same(whole(model), before)
 
 
+def a_refusal_on_one_rank_reserves_nothing_on_any(wrap):
+    model, opt = wrap(TiedModel(), SGD)
+    train(model, opt, [0])
+    used = inner(opt).memory.used
+    opt.param_groups[0]["momentum"] = 0.9
+    backward(model, opt, 1)
+    spoil_on_rank_one(opt, torch.nan)
+    with pytest.raises(firmstep.NonFiniteGradient):
+        opt.step()
+    assert inner(opt).memory.used == used
+    train(model, opt, [1])
+    assert inner(opt).memory.used > used
+
+
 def backward_stepping_is_refused(wrap):
     model, opt = wrap(TiedModel(), AdamW)
     with pytest.raises(firmstep.InvalidState, match="ranks"):
@@ -256,6 +270,7 @@ SCENARIOS = {
     for scenario in (
         *(matches_one_process, clips_by_the_global_norm, bad_numbers_on_one_rank),
         *(no_memory_on_one_rank, bad_setting_on_one_rank, backward_stepping_is_refused),
+        a_refusal_on_one_rank_reserves_nothing_on_any,
     )
 } | {
     scenario.__name__: scenario

@@ -42,7 +42,7 @@ class PerTensorBackward:
                 "backward_and_step_per_tensor would update tensors before the ranks have combined "
                 "their gradients; use loss.backward() and step()"
             )
-        binding.follow(groups, state)
+        binding.propose(groups, state)
         try:
             self._backward(binding)
             binding.count_step([i for i, step in self._steps.items() if step.applied], state)
@@ -105,7 +105,7 @@ class PerTensorBackward:
                 "updated; if you use activation checkpointing, pass use_reentrant=False"
             )
         table = binding.describe([index], [gradient])
-        self._steps[index] = binding.core.step(table)  # type: ignore[arg-type]
+        self._steps[index] = binding.step(table)
         if self._steps[index].applied:
             binding.mark_written([index])
 

@@ -4,7 +4,8 @@ Anything may have been edited since the last step, and nearly always nothing has
 a loop that runs in C.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not, itemgetter
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._optimizer import StepInfo
 from .._tensors import TensorTable
 from ._core import Core
 from ._gradients import Gradients
@@ -25,36 +27,64 @@ _grad_of = attrgetter("grad")
 
 
 class Binding:
-    """A step names its parameters by their indices in `members`."""
+    """Following an edit has two halves. `propose` checks it and reserves its memory. Then `accept`,
+    which cannot fail, takes in the state, or else `withdraw` gives the memory back.
+
+    A step names its parameters by their indices in `members`.
+    """
 
     def __init__(self, core_type: type[Core], options: Mapping[str, Any]) -> None:
         self.roster = Roster(core_type, options)
-        self._outline: object = None
+        self._live = LiveState()
+        self._proposed: State | None = None
         self._clear()
 
     def _clear(self) -> None:
+        """Lets go of the core, which may have to make way for another."""
+        self._outline: object = None
         self.members: list[Member] = []
         self._links: list[SettingsLink] = []
-        self._gradients = Gradients([], [])
-        self._live = LiveState()
+        self._arrivals: dict[int, Arrival] = {}
+        self._gradients: Gradients | None = None
+        if not self._live.has_history:
+            self._live = LiveState()
 
     @property
     def core(self) -> Core:
         return self.roster.core
 
-    def follow(self, groups: list[ParamGroup], state: State) -> tuple[list[int], list[Tensor]]:
-        """Returns the members that have a gradient, and those gradients."""
-        if not self._parameters_are_as_before(groups):
-            self.adopt(self.examine(groups, state), state)
-        else:
+    def propose(self, groups: list[ParamGroup], state: State) -> None:
+        if same := self._parameters_are_as_before(groups):
             self._follow_settings(groups)
-            if not self._live.is_untouched(state):
-                self.adopt(self._live.examine(self.core, self.members, state), state)
-        gradients = list(map(_grad_of, self._parameters))
-        present = list(map(is_not, gradients, repeat(None)))
-        if all(present):
-            return self._everyone, gradients
-        return list(compress(self._everyone, present)), list(compress(gradients, present))
+            if self._live.is_untouched(state):
+                return
+        self._proposed = state
+        self._live.forget()
+        self.roster.begin()
+        if not same:
+            self._arrange(groups)
+        self._arrivals = self._live.examine(self.core, self.members, state)
+
+    def accept(self) -> None:
+        if (state := self._proposed) is not None:
+            self._proposed = None
+            self.roster.keep()
+            self._live.adopt(self.core, self.members, self._arrivals, state)
+
+    def withdraw(self) -> None:
+        if self._proposed is not None:
+            self._proposed = None
+            self._clear()
+            self.roster.undo()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Accepts what the block proposes, unless it raises."""
+        try:
+            yield
+            self.accept()
+        finally:
+            self.withdraw()
 
     def _parameters_are_as_before(self, groups: list[ParamGroup]) -> bool:
         if list(map(_outline_of, groups)) != self._outline:
@@ -69,37 +99,54 @@ class Binding:
     def _parts(self) -> list[Tensor]:
         return list(map(local, self._parameters)) if self.sharded else self._parameters
 
-    def examine(self, groups: list[ParamGroup], state: State) -> list[Arrival]:
-        """The part of following that can be refused. It changes no moment and no step count."""
-        self._outline = None
-        if not self._live.has_history:  # so that nothing holds on to a core that must make way
-            self._clear()
+    def _arrange(self, groups: list[ParamGroup]) -> None:
+        self._clear()
         self.members = self.roster.arrange(groups, self._live.has_history)
         self._everyone = list(range(len(self.members)))
-        self._listed = [parameter for group in groups for parameter in group["params"]]
-        self._frozen = [parameter for parameter in self._listed if not any_trained([parameter])]
         self._parameters = [member.parameter for member in self.members]
+        self._listed = [parameter for group in groups for parameter in group["params"]]
+        trained = set(map(id, self._parameters))
+        self._frozen = [parameter for parameter in self._listed if id(parameter) not in trained]
         self.sharded = any(map(is_sharded, self._parameters))
         self._addresses, self._are_as_before = addresses(self._parts()), guard(self._parts())
-        arrays = [self.core.params[member.name] for member in self.members]
-        self._gradients = Gradients(self.members, arrays)
         self._links = [SettingsLink(self.roster.algorithm, self.roster.homes(g)) for g in groups]
         self._follow_settings(groups)
-        arrivals = self._live.examine(self.core, self.members, state)
-        self._live.forget()  # should nothing be adopted after all
+        if not self.roster.options.get("defer_state"):  # momentum, if a refusal took it back
+            self.core.allocate_state()
         self._outline = list(map(_outline_of, groups))
-        return arrivals
-
-    def adopt(self, arrivals: list[Arrival], state: State) -> None:
-        self._live.adopt(self.core, arrivals, state)
 
     def _follow_settings(self, groups: list[ParamGroup]) -> None:
         for link, group in zip(self._links, groups, strict=True):
             link.follow(group)
 
+    # ---- Stepping ----
+
+    def gradients(self) -> tuple[list[int], list[Tensor]]:
+        """The members that have a gradient, and those gradients."""
+        gradients = list(map(_grad_of, self._parameters))
+        present = list(map(is_not, gradients, repeat(None)))
+        if all(present):
+            return self._everyone, gradients
+        return list(compress(self._everyone, present)), list(compress(gradients, present))
+
     def describe(self, chosen: list[int], gradients: list[Tensor]) -> TensorTable:
         self.core.follow_torch_threads()
+        if self._gradients is None:
+            self._gradients = Gradients(self.members, self.core.params)
         return self._gradients.describe(chosen, gradients)
+
+    def step(self, table: TensorTable) -> StepInfo:
+        if self._proposed is not None and self.core.would_take(table):
+            self.accept()
+        return self.core.step(table)  # type: ignore[arg-type]
+
+    def commit(self, table: TensorTable, clip_factor: float) -> None:
+        """The second half of a step that all ranks have agreed to."""
+        if self._proposed is not None:
+            self.core.abort()  # the core takes no state in the middle of a step
+            self.accept()
+            self.core.prepare(table)
+        self.core.commit(table, clip_factor)
 
     def mark_written(self, chosen: list[int]) -> None:
         """So that autograd refuses a graph that saved the old weights."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import _optimizer
 from .._arena import private_arena
-from .._errors import NonFiniteGradient
+from .._errors import Error, NonFiniteGradient
 from .._group import Group
 from .._handle import Handle
 from .._specs import GroupSpecs
@@ -51,6 +51,17 @@ class Core(_optimizer.Optimizer):
         self._add(specs)
         created = iter(self.groups[before:])
         return [group or next(created) for group in joins]
+
+    def mark(self) -> tuple[Any, int, int]:
+        return lib.fstep_get_mark(self._handle.cdata), len(self._params), len(self.groups)
+
+    def rewind(self, mark: tuple[Any, int, int]) -> None:
+        """Releases the tensors, groups and state that were added since the mark."""
+        arena, tensors, groups = mark
+        self._handle.call(lib.fstep_rewind, arena)
+        del self._groups[groups:]
+        while len(self._params) > tensors:
+            self._params.popitem()
 
     def move(self, name: str, array: Array) -> None:
         table = TensorTable("parameter", [name], [array])
@@ -106,6 +117,15 @@ class Core(_optimizer.Optimizer):
         arguments = table.cdata, table.count, self._report
         self._handle.call(lib.fstep_prepare, *arguments, describe=table.describe)
         return self._report
+
+    def would_take(self, table: TensorTable) -> bool:
+        try:
+            report = self.prepare(table)
+        except Error:
+            return False
+        finally:
+            self.abort()
+        return bool(report.clip_factor <= report.safe_factor)
 
     def abort(self) -> None:
         lib.fstep_abort(self._handle.cdata)

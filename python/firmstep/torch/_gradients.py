@@ -1,5 +1,7 @@
 """Describes each step's gradients to the core. For a small model, this is most of the step."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from torch import Tensor
 
@@ -16,12 +18,13 @@ class Gradients:
     """Every member is described once. A step copies the entries of those that have a gradient,
     and fills in the addresses."""
 
-    def __init__(self, members: list[Member], arrays: list[Array]) -> None:
+    def __init__(self, members: list[Member], arrays: Mapping[str, Array]) -> None:
         self._members = members
         self._sharded = any(is_sharded(member.parameter) for member in members)
         # Autograd lays a gradient out like its parameter, so that is the first guess.
         self._layouts = layouts([local(member.parameter) for member in members])
-        self._table = TensorTable("gradient", [member.name for member in members], arrays)
+        names = [member.name for member in members]
+        self._table = TensorTable("gradient", names, [arrays[name] for name in names])
         self._chosen_entries = _entries(self._table)
         self._entries = self._chosen_entries.copy()
         self._relaid: dict[int, TensorTable] = {}  # they own the entries' strides

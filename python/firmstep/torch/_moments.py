@@ -19,6 +19,7 @@ from ..lowlevel import lib
 from ._tensors import is_placed_like, is_sharded, local, sharded_like
 
 _LARGEST = 2.0**127  # no step makes more, and every state dtype can hold it
+_STATE_DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.uint8: "int8"}
 
 
 class Moment(NamedTuple):
@@ -34,58 +35,63 @@ class Moment(NamedTuple):
 
     def find(self, entry: Mapping[str, Any]) -> Tensor | None:
         """This moment's tensor in an entry of `optimizer.state`, whatever its dtype."""
-        found = (entry.get(key) for key in (self.key, self.key_for("int8")))
-        return next((value for value in found if isinstance(value, Tensor)), None)
+        found = entry.get(self.key)
+        if not isinstance(found, Tensor):
+            found = entry.get(self.key_for("int8"))
+        return found if isinstance(found, Tensor) else None
 
     def wrap(self, memory: Array, state_dtype: str) -> Tensor:
         """A tensor over memory that is laid out as the core stores it."""
-        # NumPy gives an empty array a stride of zero, which torch cannot view as another type.
-        tensor = torch.from_numpy(memory)
-        if not memory.size:
-            tensor = tensor.new_empty(memory.shape)
-        if state_dtype == "int8":
-            return tensor
+        part = self._local_over(memory, state_dtype)
+        return part if state_dtype == "int8" else sharded_like(self.parameter, part)
+
+    def _local_over(self, memory: Array, state_dtype: str) -> Tensor:
+        part = torch.from_numpy(memory)
+        if not memory.size:  # NumPy gives it a stride of zero, which torch cannot view otherwise
+            part = part.new_empty(memory.shape)
         if state_dtype == "bfloat16":
-            tensor = tensor.view(torch.bfloat16).view(local(self.parameter).shape)
-        return sharded_like(self.parameter, tensor)
+            part = part.view(torch.bfloat16).view(local(self.parameter).shape)
+        return part
 
     def values(self, tensor: Tensor) -> Tensor:
-        """This process's part as float32, which may share the tensor's memory."""
+        """This process's part as numbers, which may share the tensor's memory."""
         if tensor.dtype == torch.uint8:
             encoded, shape = tensor.cpu().contiguous().numpy(), tuple(local(self.parameter).shape)
             return torch.from_numpy(decode_moment(CODECS["int8"], self.number, encoded, shape))
-        return local(tensor).detach().to("cpu", torch.float32).resolve_neg()
+        part = local(tensor).detach()
+        return part if part.dtype in (torch.float32, torch.bfloat16) else part.float()
 
-    def check_form(self, tensor: Tensor, name: str) -> None:
-        shape = tuple(local(self.parameter).shape)
+    def check(self, tensor: Tensor, name: str) -> None:
+        if fault := self._fault_of_form(tensor) or self._fault_of_values(self.values(tensor)):
+            raise InvalidArgument(f"{self.key} of parameter {name!r} {fault}")
+
+    def _fault_of_form(self, tensor: Tensor) -> str | None:
+        shape: tuple[int, ...] = local(self.parameter).shape
         if tensor.dtype == torch.uint8:
             shape = (self._encoded_bytes("int8"),)
         elif not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
-            raise self._refusal(name, "must be a dense floating-point tensor")
+            return "must be a dense floating-point tensor"
         elif is_sharded(tensor) and not is_placed_like(self.parameter, tensor):
-            raise self._refusal(name, "is not sharded like the parameter")
+            return "is not sharded like the parameter"
         if local(tensor).shape != shape:
-            raise self._refusal(name, f"has the shape {tuple(local(tensor).shape)}, not {shape}")
+            return f"has the shape {tuple(local(tensor).shape)}, not {tuple(shape)}"
+        return None
 
-    def check_values(self, tensor: Tensor, name: str) -> None:
-        if (values := self.values(tensor)).numel():
-            least, most = map(float, torch.aminmax(values))
-            if not -_LARGEST <= least <= most <= _LARGEST:
-                raise self._refusal(name, "holds NaN, infinity or a value that would overflow")
-            if self.number and least < 0:
-                raise self._refusal(name, "holds a negative value")
-
-    def _refusal(self, name: str, fault: str) -> InvalidArgument:
-        return InvalidArgument(f"{self.key} of parameter {name!r} {fault}")
+    def _fault_of_values(self, values: Tensor) -> str | None:
+        least, most = map(Tensor.item, torch.aminmax(values)) if values.numel() else (0, 0)
+        if not -_LARGEST <= least <= most <= _LARGEST:
+            return "holds NaN, infinity or a value that would overflow"
+        return "holds a negative value" if self.number and least < 0 else None
 
     def store(self, tensor: Tensor, memory: Array, state_dtype: str) -> None:
         """Writes the tensor to `memory`, rounding it to nearest if that holds less."""
-        if state_dtype == "float32":
-            memory[...] = self.values(tensor).numpy()
-        elif state_dtype == "int8" and tensor.dtype == torch.uint8:
-            memory[...] = tensor.cpu().numpy()
+        if state_dtype_of(tensor) == state_dtype:
+            self._local_over(memory, state_dtype).copy_(local(tensor).detach())
+        elif state_dtype == "float32":
+            torch.from_numpy(memory).copy_(self.values(tensor))
         else:
-            encode_moment(CODECS[state_dtype], self.number, self.values(tensor).numpy(), memory)
+            values = self.values(tensor).float().numpy(force=True)
+            encode_moment(CODECS[state_dtype], self.number, values, memory)
 
     def convert(self, tensor: Tensor, state_dtype: str) -> Tensor:
         """The tensor itself if it has that dtype already."""
@@ -103,7 +109,7 @@ class Moment(NamedTuple):
 
 
 def state_dtype_of(tensor: Tensor) -> str:
-    return "int8" if tensor.dtype == torch.uint8 else str(tensor.dtype).removeprefix("torch.")
+    return _STATE_DTYPES.get(tensor.dtype) or str(tensor.dtype)
 
 
 def moments_of(parameter: Tensor, keys: tuple[str, ...]) -> list[Moment]:

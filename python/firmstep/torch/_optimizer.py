@@ -46,8 +46,8 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
         self._binding = binding
         self._ranks = Ranks(self.param_groups, enclosing_zero())
-        with self._ranks.together():
-            binding.follow(self.param_groups, self.state)
+        with binding.transaction(), self._ranks.together():
+            binding.propose(self.param_groups, self.state)
         advance_schedules(self.param_groups, 0)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -56,8 +56,8 @@ class Optimizer(torch.optim.Optimizer):
         if not hasattr(self, "_binding"):  # the constructor reserves for all groups at once
             return
         try:
-            with self._binding.core.lock, self._ranks.together():
-                self._binding.follow(self.param_groups, self.state)
+            with self._binding.core.lock, self._binding.transaction(), self._ranks.together():
+                self._binding.propose(self.param_groups, self.state)
         except BaseException:
             self.param_groups.pop()
             raise
@@ -79,10 +79,13 @@ class Optimizer(torch.optim.Optimizer):
     def _step(self, backward: PerTensorBackward | None) -> None:
         self._ranks.look_for_wrapper(self.param_groups)
         with self._binding.core.lock:
-            if backward:
-                info = backward.run(self._binding, self.param_groups, self.state, self._ranks)
-            else:
-                info = self._step_all()
+            try:
+                if backward:
+                    info = backward.run(self._binding, self.param_groups, self.state, self._ranks)
+                else:
+                    info = self._step_all()
+            finally:
+                self._binding.withdraw()  # an applied step has accepted what it proposed
             self.last_step = info
             self.skipped_steps += not info.applied
             if info.applied or backward:
@@ -91,7 +94,8 @@ class Optimizer(torch.optim.Optimizer):
     def _step_all(self) -> StepInfo:
         binding = self._binding
         try:
-            chosen, gradients = binding.follow(self.param_groups, self.state)
+            binding.propose(self.param_groups, self.state)
+            chosen, gradients = binding.gradients()
             if binding.sharded:  # perhaps only since the last step
                 self._ranks.look_for_mesh(self.param_groups)
             table = binding.describe(chosen, gradients)
@@ -100,10 +104,9 @@ class Optimizer(torch.optim.Optimizer):
             raise
         try:
             if self._ranks.groups:
-                parameters = [binding.members[index].parameter for index in chosen]
-                info = self._ranks.step(binding.core, table, parameters)
+                info = self._ranks.step(binding, table, chosen)
             else:
-                info = binding.core.step(table)  # type: ignore[arg-type]
+                info = binding.step(table)
             if info.applied:
                 binding.mark_written(chosen)
                 binding.count_step(chosen, self.state)
@@ -138,8 +141,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def allocate_state(self) -> None:
         """Reserves now the state that was deferred, and that of newly unfrozen parameters."""
-        with self._binding.core.lock:
-            self._binding.follow(self.param_groups, self.state)
+        with self._binding.core.lock, self._binding.transaction():
+            self._binding.propose(self.param_groups, self.state)
             self._binding.core.allocate_state()
 
     @property
@@ -189,15 +192,15 @@ class Optimizer(torch.optim.Optimizer):
         state = defaultdict(dict, {key: unseal(entry) for key, entry in saved["state"].items()})
         if "options" in saved:
             self._binding = Binding(self._core_type, saved.pop("options"))
-            self._binding.examine(groups, {})
+            with self._binding.transaction():
+                self._binding.propose(groups, {})
             self._ranks = Ranks(groups, None)
         else:
             for group, present in zip(groups, self.param_groups, strict=True):
                 self._complete(group, present)
-        with self._binding.core.lock:
-            arrivals = self._binding.examine(groups, state)
+        with self._binding.core.lock, self._binding.transaction():
+            self._binding.propose(groups, state)
             super().__setstate__({**saved, "state": state})
-            self._binding.adopt(arrivals, state)
 
     def _complete(self, group: ParamGroup, present: Mapping[str, Any]) -> None:
         """A group that torch saved lacks our settings, and perhaps its own newer ones."""

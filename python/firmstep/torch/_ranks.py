@@ -23,7 +23,7 @@ from .._errors import Error, InvalidArgument, InvalidState, MemoryAllocationFail
 from .._optimizer import StepInfo
 from .._tensors import TensorTable
 from ..lowlevel import lib
-from ._core import Core
+from ._binding import Binding
 from ._settings import ParamGroup
 from ._tensors import is_sharded, local
 
@@ -75,8 +75,9 @@ class Ranks:
             self._gather([True, 0, 0])
             self._refusals(error)
 
-    def step(self, core: Core, table: TensorTable, parameters: list[Tensor]) -> StepInfo:
+    def step(self, binding: Binding, table: TensorTable, chosen: list[int]) -> StepInfo:
         """One small collective, and a second only when the step is refused."""
+        core, parameters = binding.core, [binding.members[index].parameter for index in chosen]
         try:
             failure, squares, safe_factor = None, math.nan, 0.0
             try:
@@ -89,7 +90,7 @@ class Ranks:
             squares = math.fsum(all_squares) if self._talking else squares * self._size
             factor = lib.fstep_clip_factor(core.max_grad_norm or 0, squares)
             if not any(failed) and factor <= min(safe_factors):
-                core.commit(table, factor)
+                binding.commit(table, factor)
                 return StepInfo(math.sqrt(squares), True)
             if not any(failed) and factor > safe_factor:
                 try:

@@ -1,8 +1,9 @@
 """Keeps a core's tensors and groups the same as those of `param_groups`."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,6 +16,7 @@ from .._settings import ALGORITHMS
 from .._sizes import format_shortfall
 from .._tensors import Array, address_of
 from ._core import Core
+from ._moments import Moment, moments_of
 from ._settings import ParamGroup, settings_of
 from ._tensors import align, any_trained, view_of
 
@@ -29,6 +31,7 @@ class Member:
     parameter: Tensor
     name: str
     group: Group
+    moments: list[Moment]
     parked: bool = False
 
 
@@ -52,11 +55,30 @@ class Roster:
         self._members: dict[int, Member] = {}
         self._room = 0
         self.core: Core  # made by the first call of arrange()
+        self._undo: Callable[[], None] | None = None
 
     @property
     def memory(self) -> Memory:
         used, budget = self.core.memory
         return Memory(used, budget if self._capped else used + self.core.deferred_bytes)
+
+    def begin(self) -> None:
+        """Until `keep`, `undo` takes back whatever changes the memory in use."""
+        if hasattr(self, "core"):
+            before = self.core, self._room, dict(self._members)
+            self._undo = partial(self._restore, self.core.mark(), *before)
+
+    def keep(self) -> None:
+        self._undo = None
+
+    def undo(self) -> None:
+        undo, self._undo = self._undo, None
+        if undo:
+            undo()
+
+    def _restore(self, mark: Any, core: Core, room: int, members: dict[int, Member]) -> None:
+        self.core, self._room, self._members = core, room, members
+        core.rewind(mark)
 
     def arrange(self, groups: list[ParamGroup], has_history: bool) -> list[Member]:
         """Returns the parameters that are trained, in order."""
@@ -150,16 +172,23 @@ class Roster:
             self._check_fit(_specs(settings, wanted, set()), why, has_history)
         if has_history or not self._capped:
             self._build(settings, wanted)
-            return
-        # There is nothing to carry over, so the old core can make way first.
+        else:  # there is nothing to carry over, so the old core can make way first
+            self._undo = partial(self._rebuild, *self._contents())
+            self._rebuild(settings, wanted)
+
+    def _contents(self) -> tuple[list[ParamGroup], list[list[_Wanted]]]:
+        """What would build this core again."""
+        held: dict[Group, list[_Wanted]] = {home: [] for home in self.core.groups}
+        for one in self._members.values():
+            held[one.group].append(_Wanted(one.parameter, one.name, self.core.params[one.name]))
+        return [settings_of(self.algorithm, home.settings) for home in held], list(held.values())
+
+    def _rebuild(self, settings: list[ParamGroup], wanted: list[list[_Wanted]]) -> None:
         self._members = {}
-        self.core.vacate()
-        del self.core
-        try:
-            self._build(settings, wanted)
-        finally:
-            if not hasattr(self, "core"):
-                self._build([], [])
+        if hasattr(self, "core"):
+            self.core.vacate()
+            del self.core
+        self._build(settings, wanted)
 
     def _build(self, settings: list[ParamGroup], wanted: list[list[_Wanted]]) -> None:
         specs = _specs(settings, wanted, set())
@@ -192,7 +221,8 @@ class Roster:
     ) -> None:
         for spec, group, home in zip(specs, filter(None, wanted), homes, strict=False):
             for name, one in zip(spec["params"], group, strict=True):
-                self._members[id(one.parameter)] = Member(one.parameter, name, home)
+                moments = moments_of(one.parameter, self.algorithm.moments)
+                self._members[id(one.parameter)] = Member(one.parameter, name, home, moments)
 
     def _most_bytes(self, arrays: list[Array]) -> int:
         return sum(array.nbytes * len(self.algorithm.moments) + _RECORD_BYTES for array in arrays)

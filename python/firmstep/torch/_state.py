@@ -16,33 +16,39 @@ from torch import Tensor
 
 from .._errors import InvalidArgument
 from .._group import step_count
-from .._state import Stored
-from .._tensors import address_of
+from .._tensors import Array
 from ._core import Core
-from ._moments import Int8Entry, Moment, moments_of, without_moments
+from ._moments import Int8Entry, without_moments
 from ._roster import Member
 from ._tensors import addresses, local
 
 State = MutableMapping[Tensor, Any]
 
+_ADAMW_KEYS = ("step", "exp_avg", "exp_avg_sq")
+
 
 class Arrival(NamedTuple):
     """What a member's state is to become."""
 
-    member: Member
     step: int
     sources: dict[str, Tensor]
     """By moment. One that is left out becomes zero."""
 
 
+class _View(NamedTuple):
+    """A tensor over the arena that was handed out. Its holder may since have moved it."""
+
+    tensor: Tensor
+    address: int
+
+
 class LiveState:
     def __init__(self) -> None:
         self._members: list[Member] = []
-        # The tensors over the arena that were handed out, by member and moment.
-        self._views: dict[Member, dict[str, Tensor]] = {}
+        self._views: dict[Member, dict[str, _View]] = {}  # by moment
         self._steps = np.zeros(0, np.float32)  # each "step" tensor is a cell of this
         self._counters: dict[int, Tensor] = {}  # those tensors, by the parameter's id
-        self._awaited: set[int] = set()
+        self._awaited: set[int] = set()  # the members whose entries have yet to appear
         self.forget()
 
     @property
@@ -64,7 +70,9 @@ class LiveState:
         # A dict's views follow it. The marker at the end shows up any change in length.
         self._contents: list[Iterable[Any]] = [state.keys(), state.values(), *entries, [object()]]
         self._seen_contents = list(chain.from_iterable(self._contents))
-        self._watched = [local(view) for views in self._views.values() for view in views.values()]
+        self._watched = [
+            local(view) for views in self._views.values() for view, _ in views.values()
+        ]
         self._seen_addresses = addresses(self._watched)
         self._seen_steps = self._steps.tobytes()
         self._state: State | None = state
@@ -74,97 +82,90 @@ class LiveState:
 
     # ---- From torch to the core ----
 
-    def examine(self, core: Core, members: list[Member], state: State) -> list[Arrival]:
+    def examine(self, core: Core, members: list[Member], state: State) -> dict[int, Arrival]:
         """Checks the entries and reserves their memory, so that `adopt` cannot fail."""
-        arrivals = [self._arrival(core, m, state.get(m.parameter) or {}) for m in members]
-        core.allocate_state_for([arrival.member.name for arrival in arrivals if arrival.sources])
+        arrivals = {
+            index: self._arrival(core, member, entry or {})
+            for index, member in enumerate(members)
+            if (entry := state.get(member.parameter)) or member in self._views
+        }
+        if core.deferred_bytes:
+            core.allocate_state_for([members[i].name for i, one in arrivals.items() if one.sources])
         return arrivals
 
     def _arrival(self, core: Core, member: Member, entry: Any) -> Arrival:
         if not isinstance(entry, dict):
-            raise InvalidArgument(f"the state of parameter {member.name!r} must be a dict")
-        stored = core.stored(member.name, member.group)
-        moments = moments_of(member.parameter, core.moments)
-        sources = {m.key: found for m in moments if (found := m.find(entry)) is not None}
-        needed = ["step", *core.moments[:2]] if core.algorithm == "adamw" else []
-        if sources or any(key in entry for key in needed):
-            for key in needed:
-                if key not in sources and (key != "step" or key not in entry):
-                    raise InvalidArgument(f"the state of parameter {member.name!r} lacks {key!r}")
-        elif any(key in entry for key in ("exp_avg", "exp_avg_int8")):
-            raise InvalidArgument(f"the state of parameter {member.name!r} is AdamW's, not SGD's")
-        for moment in moments:
-            source = sources.get(moment.key)
-            if source is not None and not self._is_live(member, stored, moment, source):
-                moment.check_form(source, member.name)
-                moment.check_values(source, member.name)
+            raise _refusal(member, "must be a dict")
+        sources = {}
+        for moment in member.moments:
+            if (source := moment.find(entry)) is None:
+                continue
+            if not self._is_live(member, moment.key, source):
+                moment.check(source, member.name)
                 if core.holds(local(source).data_ptr()):  # which may be overwritten before its turn
-                    sources[moment.key] = source.clone()
+                    source = source.clone()
+            sources[moment.key] = source
+        if core.algorithm == "sgd":
+            if not sources and ("exp_avg" in entry or "exp_avg_int8" in entry):
+                raise _refusal(member, "is AdamW's, not SGD's")
+        elif sources or not entry.keys().isdisjoint(_ADAMW_KEYS):
+            for key in _ADAMW_KEYS:
+                if key not in (entry if key == "step" else sources):
+                    raise _refusal(member, f"lacks {key!r}")
         step = step_count(_number(entry.get("step", 0))) if sources else 0
-        # A float32 stops counting at 2**24, and the core does not.
-        saturated = member in self._views and 2**24 <= step < stored.step
-        return Arrival(member, stored.step if saturated else step, sources)
+        if step >= 2**24 and member in self._views:  # where a float32 stops, and the core does not
+            step = max(step, core.stored(member.name, member.group).step)
+        return Arrival(step, sources)
 
-    def _is_live(self, member: Member, stored: Stored, moment: Moment, tensor: Tensor) -> bool:
-        if tensor is not self._views.get(member, {}).get(moment.key):
-            return False
-        memory = stored.moments[moment.key]
-        return not memory.size or local(tensor).data_ptr() == address_of(memory)
+    def _is_live(self, member: Member, key: str, tensor: Tensor | None) -> bool:
+        view = self._views.get(member, {}).get(key)
+        return (
+            view is not None and view.tensor is tensor and local(tensor).data_ptr() == view.address
+        )
 
-    def adopt(self, core: Core, arrivals: list[Arrival], state: State) -> None:
-        self.forget()
-        self._members = [arrival.member for arrival in arrivals]
-        stores = [core.stored(member.name, member.group) for member in self._members]
-        for arrival, stored in zip(arrivals, stores, strict=True):
-            self._withdraw(core, arrival, stored)
-        self._steps = np.zeros(len(arrivals), np.float32)
-        self._awaited = set()
-        for index, (arrival, stored) in enumerate(zip(arrivals, stores, strict=True)):
-            self._write(core, arrival, stored)
-            if arrival.sources and stored.moments:
-                self._show(core, index, state)
-            elif core.moment_count(arrival.member.group):
-                self._awaited.add(index)
-            arrival.sources.clear()  # or an old core's views would count as still held
+    @torch.inference_mode(False)  # the tensors outlive this step
+    def adopt(
+        self, core: Core, members: list[Member], arrivals: dict[int, Arrival], state: State
+    ) -> None:
+        """Uses up `arrivals`, or an old core's views would count as still held."""
+        self._members = members
+        self._steps = np.zeros(len(members), np.float32)
+        stateful = set(filter(core.moment_count, core.groups))
+        self._awaited = {index for index, member in enumerate(members) if member.group in stateful}
+        for index in list(arrivals):
+            self._take(core, index, arrivals.pop(index), state)
         groups = set(core.groups)
         for member in [member for member in self._views if member.group not in groups]:
             self._release(member, list(self._views[member]))
         self._remember(state)
 
-    def _withdraw(self, core: Core, arrival: Arrival, stored: Stored) -> None:
-        """Lets go of the views whose memory is about to be overwritten."""
-        member, sources = arrival.member, arrival.sources
-        replaced = [
-            moment.key
-            for moment in moments_of(member.parameter, tuple(self._views.get(member, ())))
-            if moment.key not in sources
-            or not self._is_live(member, stored, moment, sources[moment.key])
-        ]
-        if replaced:
-            self._release(member, replaced)
+    def _take(self, core: Core, index: int, arrival: Arrival, state: State) -> None:
+        member, (step, sources) = self._members[index], arrival
+        if views := self._views.get(member, {}):
+            stale = [key for key in views if not self._is_live(member, key, sources.get(key))]
+            self._release(member, stale)
+        stored = core.stored(member.name, member.group)
+        for moment, memory in zip(member.moments, stored.moments.values(), strict=False):
+            if moment.key not in sources:
+                if stored.warm:
+                    memory[...] = 0
+            elif moment.key not in views:
+                moment.store(sources[moment.key], memory, core.state_dtype)
+        warm = bool(sources and stored.moments)
+        if sources or stored.warm:
+            core.set_history(stored, step, warm)
+        if warm:
+            self._show(core, index, step, stored.moments, state)
 
-    @torch.inference_mode(False)
     def _release(self, member: Member, keys: list[str]) -> None:
         """Whoever still holds a view, as an earlier state dict does, is left with a copy."""
         views = self._views[member]
-        references = [weakref.ref(local(views.pop(key))) for key in keys]
+        references = [weakref.ref(local(views.pop(key).tensor)) for key in keys]
         if not views:
             del self._views[member]
         for reference in references:
             if (held := reference()) is not None:
                 held.data = held.clone()
-
-    def _write(self, core: Core, arrival: Arrival, stored: Stored) -> None:
-        member, sources = arrival.member, arrival.sources
-        for moment in moments_of(member.parameter, tuple(stored.moments)):
-            memory = stored.moments[moment.key]
-            if moment.key not in sources:
-                if stored.warm:
-                    memory[...] = 0
-            elif moment.key not in self._views.get(member, ()):
-                moment.store(sources[moment.key], memory, core.state_dtype)
-        if sources or stored.warm:
-            core.set_history(stored, arrival.step, warm=bool(sources and stored.moments))
 
     # ---- From the core to torch ----
 
@@ -176,38 +177,41 @@ class LiveState:
             self._steps[stepped] += 1
         self._seen_steps = self._steps.tobytes()
         if self._awaited and (new := self._awaited.intersection(stepped)):
-            for index in sorted(new):
-                self._show(core, index, state)
-            self._remember(state)
+            self._show_warm(core, sorted(new), state)
 
     def recount(self, core: Core, state: State) -> None:
         """After an interrupt, which may have come between a step and its counting."""
-        for index, member in enumerate(self._members):
-            stored = core.stored(member.name, member.group)
-            if stored.warm and (member in self._views or index in self._awaited):
-                self._show(core, index, state)
+        if self._state is not None:  # or else edits were still waiting, and so was the step
+            self._show_warm(core, range(len(self._members)), state)
+
+    @torch.inference_mode(False)
+    def _show_warm(self, core: Core, indices: Iterable[int], state: State) -> None:
+        for index in indices:
+            member = self._members[index]
+            if (stored := core.stored(member.name, member.group)).warm:
+                self._show(core, index, stored.step, stored.moments, state)
         self._remember(state)
 
-    @torch.inference_mode(False)  # the tensors outlive this step
-    def _show(self, core: Core, index: int, state: State) -> None:
+    def _show(
+        self, core: Core, index: int, step: int, memory: dict[str, Array], state: State
+    ) -> None:
         member, state_dtype = self._members[index], core.state_dtype
-        stored = core.stored(member.name, member.group)
-        moments = moments_of(member.parameter, tuple(stored.moments))
         entry = state.get(member.parameter) or {}
         if state_dtype == "int8" and not isinstance(entry, Int8Entry):
             entry = Int8Entry(entry)
         if isinstance(entry, Int8Entry):
-            entry.moments = moments
+            entry.moments = member.moments
         shown = without_moments(entry, core.moments)
         # torch's SGD counts no steps. Ours must for small state, whose rounding depends on them.
         if core.algorithm == "adamw" or state_dtype != "float32":
-            self._steps[index] = stored.step
+            self._steps[index] = step
             shown["step"] = self._counter(index, entry.get("step"))
         views = self._views.setdefault(member, {})
-        for moment in moments:
+        for moment in member.moments[: len(memory)]:
             if moment.key not in views:
-                views[moment.key] = moment.wrap(stored.moments[moment.key], state_dtype)
-            shown[moment.key_for(state_dtype)] = views[moment.key]
+                tensor = moment.wrap(memory[moment.key], state_dtype)
+                views[moment.key] = _View(tensor, local(tensor).data_ptr())
+            shown[moment.key_for(state_dtype)] = views[moment.key].tensor
         entry.clear()
         entry.update(shown)
         state[member.parameter] = entry
@@ -221,6 +225,10 @@ class LiveState:
         else:
             self._counters[key] = cell
         return self._counters[key]
+
+
+def _refusal(member: Member, fault: str) -> InvalidArgument:
+    return InvalidArgument(f"the state of parameter {member.name!r} {fault}")
 
 
 def _number(value: Any) -> Any:
