@@ -13,6 +13,7 @@ from ._errors import AccessFailed, InvalidArgument, MemoryAllocationFailed, NotF
 from ._sizes import format_size
 from ._tensors import Array
 
+_SMALL = 64 << 10  # mapping this little would take a sixth of the time of construction
 _HUGE_PAGE = 2 << 20
 
 
@@ -22,10 +23,12 @@ def _system_refuses(nbytes: int, what: str, cause: Exception) -> MemoryAllocatio
 
 def private_arena(budget: int, planned: int) -> Array:
     """Address space for the whole budget. Only the part that gets used costs memory."""
+    if budget <= _SMALL:
+        return np.zeros(budget, np.uint8)
     physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     size = min(budget, max(planned, physical))
     try:
-        memory = mmap.mmap(-1, size or 1, flags=mmap.MAP_PRIVATE)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as cause:
         raise _system_refuses(size, "the system", cause) from None
     # Huge pages speed up a large step. They stop at the plan's end, so as to add nothing to it.

@@ -43,7 +43,8 @@ class GradientCache:
     """Keeps the last table: new gradients nearly always differ from the old in address alone."""
 
     def __init__(self) -> None:
-        self._build([], [])
+        self._layouts: object = None
+        self._row_major: object = None
 
     def describe(self, gradients: Mapping[str, Any]) -> tuple[TensorTable, object]:
         """The table, and an object that must be kept for as long as the table is in use."""
@@ -72,11 +73,10 @@ class GradientCache:
         return buffers
 
     def _build(self, names: list[str], arrays: list[Array]) -> None:
-        self._layouts: object = None  # an interrupted build must match nothing
-        self._row_major: object = None
+        self._layouts = self._row_major = None  # an interrupted build must match nothing
         self._table = TensorTable("gradient", names, arrays)
         self._pointers = ffi.new("void *[]", len(arrays))
         self._addresses = np.frombuffer(ffi.buffer(self._pointers), np.uintp)
-        self._layouts = names, list(map(_layout_of, arrays))
+        self._layouts = names, self._table.layouts
         if all(array.flags.c_contiguous for array in arrays):
             self._row_major = names, list(map(_dtype_of, arrays)), self._table.shapes

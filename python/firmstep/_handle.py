@@ -13,7 +13,7 @@ from ._arena import borrowed_arena, private_arena, touch
 from ._errors import Describe, InvalidArgument, InvalidState, MemoryAllocationFailed, call
 from ._plan import Plan, does_not_fit
 from ._specs import GroupSpecs
-from ._tensors import Array, address_of
+from ._tensors import Array, address_of, integer_of
 from .lowlevel import ffi, lib
 
 _DEFAULT_THREADS = 8  # more than this only queue for memory
@@ -99,7 +99,7 @@ class Handle:
 
     def bytes_at(self, pointer: Any, size: int) -> Array:
         """A writable view into the arena, which keeps the arena alive."""
-        offset = int(ffi.cast("uintptr_t", pointer)) - address_of(self.arena)
+        offset = integer_of(pointer) - address_of(self.arena)
         return self.arena[offset : offset + size]
 
 

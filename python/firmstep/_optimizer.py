@@ -15,7 +15,7 @@ from ._gradients import GradientCache, by_name, present
 from ._group import Group
 from ._handle import Handle
 from ._plan import plan_for
-from ._settings import ALGORITHMS, BACKENDS, CODECS, choose, flag, key_of, make_hyper, norm_to_c
+from ._settings import ALGORITHMS, BACKENDS, CODECS, choose, flag, key_of, norm_to_c
 from ._sizes import format_size
 from ._specs import GroupSpecs, as_group, as_groups
 from ._state import State
@@ -104,11 +104,11 @@ class Optimizer:
         config.defer_state = flag("defer_state", defer_state)
         if backend is not None:
             config.backend = choose("backend", backend, BACKENDS)
-        # A default is checked even if every group overrides it, since a later group may not.
-        call(lib.fstep_check_hyper, config.algorithm, make_hyper(self._algorithm, defaults))
         cap = None if budget is None else parse_budget(budget)
 
         specs = GroupSpecs(self._algorithm, as_groups(params), defaults, as_parameter)
+        # A default is checked even if every group overrides it, since a later group may not.
+        call(lib.fstep_check_hyper, config.algorithm, specs.defaults)
         if not specs.tensors and not self._may_be_empty:
             raise InvalidArgument("params is empty; was it a generator that is already used up?")
         self._handle = Handle(

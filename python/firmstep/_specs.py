@@ -48,12 +48,13 @@ class GroupSpecs:
         self.cdata = ffi.new("fstep_group_spec[]", self.count)
         self.tensors: list[Any] = []
         names: list[str] = []
-        base = make_hyper(algorithm, defaults)
+        self.defaults = make_hyper(algorithm, defaults)
         for spec, group in zip(self.cdata, groups, strict=True):
             pairs = named(group["params"], "parameter", first_index + len(names))
             names += [name for name, _ in pairs]
             self.tensors += [convert(tensor, name) for name, tensor in pairs]
-            hyper = make_hyper(algorithm, {k: v for k, v in group.items() if k != "params"}, base)
+            own = {key: value for key, value in group.items() if key != "params"}
+            hyper = make_hyper(algorithm, own, self.defaults)
             spec.hyper, spec.count = hyper[0], len(pairs)
         self.table = TensorTable("parameter", names, self.tensors)
         first = self.table.cdata

@@ -1,6 +1,7 @@
 """Describes users' tensors to the C core, without copying them."""
 
 import operator
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
@@ -24,6 +25,15 @@ DTYPES = {
 BFLOAT16 = np.dtype([("bfloat16", np.uint16)])
 DTYPES[BFLOAT16] = lib.FSTEP_BFLOAT16
 
+_FLOAT32, _OTHER_DTYPE = np.dtype(np.float32), lib.FSTEP_OTHER_DTYPE
+_UINTPTR, _AXIS_BYTES = ffi.typeof("uintptr_t"), ffi.sizeof("ptrdiff_t")
+# An fstep_tensor as NumPy sees it, which fills an array of them faster than cffi does.
+_ENTRY = np.dtype(
+    {
+        name: (f"u{ffi.sizeof(field.type)}", field.offset)
+        for name, field in ffi.typeof("fstep_tensor").fields
+    }
+)
 _SHOWS_LAYOUT = (lib.FSTEP_BAD_DTYPE, lib.FSTEP_SHAPE_MISMATCH)
 
 
@@ -128,7 +138,7 @@ def shape_of(tensor: Any, name: str) -> tuple[int, ...]:
         sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
     except TypeError:
         raise InvalidArgument(f"the shape of {name!r} must be integers, not {shape!r}") from None
-    if not all(0 <= size <= np.iinfo(np.intp).max for size in sizes):
+    if not all(0 <= size <= sys.maxsize for size in sizes):
         raise InvalidArgument(f"the shape of {name!r} is out of range: {sizes}")
     return sizes
 
@@ -144,40 +154,29 @@ class TensorTable:
         self.role = role
         self.names = list(names)
         self.count = len(names)
-        self.cdata = ffi.new("fstep_tensor[]", self.count or 1)
-        self._layouts = [
-            (np.dtype(np.float32), t, ()) if isinstance(t, tuple) else (t.dtype, t.shape, t.strides)
+        #: The dtype, shape and strides of each tensor.
+        self.layouts = [
+            (_FLOAT32, t, ()) if isinstance(t, tuple) else (t.dtype, t.shape, t.strides)
             for t in tensors
         ]
-        encoded = [encode_name(name) for name in names]
+        encoded = list(map(encode_name, names))
         self._text = ffi.new("char[]", b"\0".join(encoded))
-        self._axes = ffi.new("ptrdiff_t[]", [n for _, a, b in self._layouts for n in a + b] or 1)
-        text, sizes, strides = self._text, ffi.cast("size_t *", self._axes), self._axes
-        at = 0
-        for index, (dtype, shape, steps) in enumerate(self._layouts):
-            self.cdata[index] = (
-                text,
-                ffi.NULL,
-                DTYPES.get(dtype, lib.FSTEP_OTHER_DTYPE),
-                len(shape),
-                sizes + at,
-                strides + (at + len(shape)) if steps else ffi.NULL,
-            )
-            text += len(encoded[index]) + 1
-            at += len(shape) + len(steps)
+        self._axes = ffi.new("ptrdiff_t[]", [n for _, a, b in self.layouts for n in a + b] or 1)
+        text, sizes, rows = integer_of(self._text), integer_of(self._axes), []
+        for name, tensor, (dtype, shape, steps) in zip(encoded, tensors, self.layouts, strict=True):
+            data = 0 if isinstance(tensor, tuple) else address_of(tensor)
+            code, strides = DTYPES.get(dtype, _OTHER_DTYPE), sizes + len(shape) * _AXIS_BYTES
+            rows.append((text, data, code, len(shape), sizes, strides if steps else 0))
+            text += len(name) + 1
+            sizes = strides + len(steps) * _AXIS_BYTES
+        entries = np.array(rows, _ENTRY)
+        self.cdata = ffi.from_buffer("fstep_tensor[]", entries)
         #: The `data` field of every entry. Assign to it to point the table at other memory.
-        self.addresses: NDArray[np.uintp] = np.ndarray(
-            self.count,
-            np.uintp,
-            ffi.buffer(self.cdata),
-            ffi.offsetof("fstep_tensor", "data"),
-            ffi.sizeof("fstep_tensor"),
-        )
-        self.addresses[:] = [0 if isinstance(t, tuple) else address_of(t) for t in tensors]
+        self.addresses = entries["data"]
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        return [shape for _, shape, _ in self._layouts]
+        return [shape for _, shape, _ in self.layouts]
 
     def describe(self, name: str, reason: int) -> str:
         """The subject of an error's sentence."""
@@ -185,10 +184,17 @@ class TensorTable:
             return name
         subject = f"{self.role} {name[:200]!r}"
         if reason in _SHOWS_LAYOUT:
-            dtype, shape, _ = self._layouts[self.names.index(name)]
+            dtype, shape, _ = self.layouts[self.names.index(name)]
             subject += f" ({dtype}, shape {shape})"
         return subject
 
 
+def integer_of(pointer: Any) -> int:
+    return int(ffi.cast(_UINTPTR, pointer))
+
+
 def address_of(array: Array) -> int:
-    return array.ctypes.data
+    try:
+        return integer_of(ffi.from_buffer(array))  # three times as fast, but only for row-major
+    except ValueError:
+        return array.ctypes.data
