@@ -10,6 +10,7 @@ import numpy as np
 
 from ._budget import parse_budget
 from ._errors import AccessFailed, InvalidArgument, MemoryAllocationFailed, NotFound
+from ._files import FilePath, expand
 from ._sizes import format_size
 from ._tensors import Array
 
@@ -57,7 +58,7 @@ def touch(memory: Array) -> None:
     memory[-1:] |= 0
 
 
-def file_arena(directory: str | os.PathLike[str], size: int | str) -> mmap.mmap:
+def file_arena(directory: FilePath, size: int | str) -> mmap.mmap:
     """An `arena=` on disk, for state that exceeds RAM.
 
     Its blocks are reserved now, so a step never meets a full disk. The file has no name and goes
@@ -69,7 +70,7 @@ def file_arena(directory: str | os.PathLike[str], size: int | str) -> mmap.mmap:
     if nbytes == 0:
         raise InvalidArgument("a file arena needs a size above zero")
     try:
-        with tempfile.TemporaryFile(dir=os.path.expanduser(directory)) as file:
+        with tempfile.TemporaryFile(dir=expand(directory)) as file:
             os.posix_fallocate(file.fileno(), 0, nbytes)
             return mmap.mmap(file.fileno(), nbytes)
     except OSError as cause:

@@ -9,7 +9,7 @@ from ._budget import parse_budget
 from ._checkpoint import live
 from ._checkpoint.extras import frozen_arrays
 from ._checkpoint.model import Checkpoint, Parameters, Property
-from ._errors import BAD_NUMBERS, InvalidArgument, call, exception_for
+from ._errors import BAD_NUMBERS, Error, InvalidArgument, call, exception_for, text
 from ._files import FilePath
 from ._gradients import GradientCache, by_name, present
 from ._group import Group
@@ -157,7 +157,18 @@ class Optimizer:
         if self._skip and self._error.reason in BAD_NUMBERS:
             self.skipped_steps += 1
             return StepInfo(self._report.grad_norm, False)
-        raise exception_for(self._error, table.describe)
+        raise self._refusal(table)
+
+    def _refusal(self, table: TensorTable) -> Error:
+        error = exception_for(self._error, table.describe)
+        if self._error.reason == lib.FSTEP_SHAPE_MISMATCH:
+            return InvalidArgument(f"{error}, {self._params[text(self._error.subject)].shape}")
+        return error
+
+    def _check_gradients(self, table: TensorTable) -> None:
+        """All that a step checks, but for the values. The caller holds the lock."""
+        if lib.fstep_check_gradients(self._handle.cdata, table.cdata, table.count, self._error):
+            raise self._refusal(table)
 
     def bind(self, gradients: Tensors | None) -> None:
         """Makes `step()` read these arrays, which you refill between steps. None lets them go."""
@@ -167,8 +178,7 @@ class Optimizer:
                 return
             names, arrays = present(by_name(gradients, self._params))
             table = TensorTable("gradient", names, arrays)
-            check = lib.fstep_check_gradients
-            self._handle.call(check, table.cdata, table.count, describe=table.describe)
+            self._check_gradients(table)
             self._bound = table, arrays
 
     def add_group(self, params: Tensors, **settings: Any) -> Group:

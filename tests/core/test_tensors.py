@@ -237,3 +237,10 @@ def test_a_view_of_the_state_is_live_read_only_and_outlives_the_optimizer():
     del group
     assert view.tolist() == [[1, 2], [3, 4], [5, 6]]
     assert not view.flags.writeable
+
+
+@pytest.mark.parametrize("call", ["step", "bind"])
+def test_a_gradient_of_another_shape_is_refused_with_both_shapes(call):
+    opt = firmstep.SGD({"w": np.zeros((2, 3), np.float32)})
+    with pytest.raises(firmstep.InvalidArgument, match=r"'w'.*\(3, 2\).*parameter, \(2, 3\)"):
+        getattr(opt, call)({"w": np.zeros((3, 2), np.float32)})
