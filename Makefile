@@ -6,7 +6,7 @@ RUN := PATH="$(CURDIR)/$(BIN):$$PATH"
 CORE := $(shell find runtime/include runtime/src runtime/host -type f) cffi_build.py pyproject.toml
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.inc' '*.cpp' '*.hpp')
 
-BENCHMARKS := numpy_step everything_else small_state
+BENCHMARKS := numpy_step c_api everything_else small_state
 BENCHMARKS += torch_step torch_state torch_training
 BENCHMARKS += executorch_step session_overhead
 BENCHMARKS += checkpoint

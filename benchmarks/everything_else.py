@@ -45,7 +45,7 @@ def set_up(tensors: int) -> list[str]:
 
 def with_option(algorithm: str, settings: dict[str, Any], shapes: Shapes) -> tuple[Step, Step]:
     arrays = random_arrays(shapes), random_arrays(shapes)
-    theirs, _ = torch_step(getattr(torch.optim, algorithm), shapes, fused=True, **settings)
+    theirs, *_ = torch_step(getattr(torch.optim, algorithm), shapes, fused=True, **settings)
     return theirs, our_step(getattr(firmstep, algorithm), arrays, **settings)
 
 

@@ -13,11 +13,28 @@ from typing import Any
 import numpy as np
 import torch
 from harness import UNTUNED, WORKLOADS, Shapes, duration, print_table, race, ratio
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 import firmstep
 
 Step = Callable[[], object]
 MODELS = WORKLOADS | UNTUNED
+
+# Each column's two contenders: theirs, then ours.
+FLOAT32 = {
+    "Dict": ("fused", "dict"),
+    "Bound": ("fused", "bound"),
+    "Limit": ("fused", "limit"),
+    "Checked": ("fused check", "dict"),
+    "Clipping": ("fused clip", "clip"),
+    "SGD": ("fused sgd", "sgd"),
+    "SGD, checked": ("fused sgd check", "sgd"),
+}
+SMALL_STATE = {
+    "bfloat16": ("fused", "bfloat16"),
+    "int8": ("fused", "int8"),
+    "int8, clipping": ("fused clip", "int8 clip"),
+}
 
 
 def random_arrays(shapes: Shapes) -> dict[str, np.ndarray]:
@@ -25,13 +42,18 @@ def random_arrays(shapes: Shapes) -> dict[str, np.ndarray]:
     return {f"layers.{i}.weight": rng.random(s, np.float32) - 0.5 for i, s in enumerate(shapes)}
 
 
-def torch_step(kind: Any, shapes: Shapes, **settings: Any) -> tuple[Step, Step]:
-    """The step, without and with clipping."""
+def torch_step(kind: Any, shapes: Shapes, **settings: Any) -> tuple[Step, Step, Step]:
+    """The step alone, after clipping, and after the check that ours always makes."""
     params = [torch.tensor(array) for array in random_arrays(shapes).values()]
     for param in params:
         param.grad = param.clone()
     optimizer = kind(params, **settings)
-    return optimizer.step, lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
+    gradients, step = [param.grad for param in params], optimizer.step
+    return (
+        step,
+        lambda: (clip_grad_norm_(params, 1.0), step()),
+        lambda: (get_total_norm(gradients, error_if_nonfinite=True), step()),
+    )
 
 
 def our_step(kind: Any, arrays: tuple[Any, Any], bound: bool = False, **settings: Any) -> Step:
@@ -63,72 +85,62 @@ def targets(weights: int, threads: int) -> dict[str, float]:
     if threads != 2:
         return {}
     if weights <= 500_000:
-        return {"dict": 6, "bound": 12, "clip": 10, "sgd": 3}
+        return {"Dict": 6, "Bound": 12, "Clipping": 10, "SGD": 3}
     if weights < 10_000_000:
-        return {"dict": 2, "bound": 2, "clip": 3, "sgd": 1}
-    return {"dict": 1.2, "bound": 1.2, "clip": 2, "sgd": 1, "int8": 1.6, "int8 clip": 2.5}
+        return {"Dict": 2, "Bound": 2, "Clipping": 3, "SGD": 1}
+    return {"Dict": 1.2, "Bound": 1.2, "Clipping": 2, "SGD": 1, "int8": 1.6, "int8, clipping": 2.5}
 
 
 def measure(shapes: Shapes, weights: int, threads: int) -> dict[str, float]:
     torch.set_num_threads(threads)
     arrays = random_arrays(shapes), random_arrays(shapes)
     adamw = functools.partial(our_step, firmstep.AdamW, arrays, threads=threads)
-    fused, fused_clip = torch_step(torch.optim.AdamW, shapes, fused=True)
+    fused, fused_clip, fused_check = torch_step(torch.optim.AdamW, shapes, fused=True)
+    fused_sgd, _, fused_sgd_check = torch_step(torch.optim.SGD, shapes, momentum=0.9, fused=True)
     contenders = {
         "fused": fused,
         "dict": adamw(),
         "bound": adamw(bound=True),
         "limit": limit_step(weights, threads),
+        "fused check": fused_check,
         "fused clip": fused_clip,
         "clip": adamw(max_grad_norm=1.0),
         "bfloat16": adamw(state_dtype="bfloat16"),
         "int8": adamw(state_dtype="int8"),
         "int8 clip": adamw(state_dtype="int8", max_grad_norm=1.0),
-        "fused sgd": torch_step(torch.optim.SGD, shapes, momentum=0.9, fused=True)[0],
+        "fused sgd": fused_sgd,
+        "fused sgd check": fused_sgd_check,
         "sgd": our_step(firmstep.SGD, arrays, momentum=0.9, threads=threads),
     }
     return race(contenders, rounds=4, burst=0.01)
 
 
-def report(models: list[str], threads: int) -> None:
-    peers = {"clip": "fused clip", "int8 clip": "fused clip", "sgd": "fused sgd"}
-    tables: dict[tuple[str, ...], list[list[str]]] = {
-        ("dict", "bound", "clip", "limit", "sgd"): [],
-        ("bfloat16", "int8", "int8 clip"): [],
-    }
-    for model in models:
-        weights = sum(map(math.prod, MODELS[model]))
-        times, goal = measure(MODELS[model], weights, threads), targets(weights, threads)
-        full, small = (
-            [ratio(times[peers.get(c, "fused")], times[c], goal.get(c)) for c in columns]
-            for columns in tables
+def report(models: dict[str, Shapes], threads: int) -> None:
+    full, small = [], []
+    for model, shapes in models.items():
+        weights = sum(map(math.prod, shapes))
+        times, goals = measure(shapes, weights, threads), targets(weights, threads)
+        first, second = (
+            [ratio(times[a], times[b], goals.get(title)) for title, (a, b) in columns.items()]
+            for columns in (FLOAT32, SMALL_STATE)
         )
-        first, second = tables.values()
-        first.append([model, f"{weights:,}", duration(times["fused"]), *full])
-        second.append([model, *small, f"{times['int8'] / times['dict']:.2f}"])
-    header = [
-        "model",
-        "weights",
-        "fused AdamW",
-        "dict",
-        "bound",
-        "clipping",
-        "no arithmetic",
-        "SGD",
-    ]
-    print_table(f"Times faster than fused torch (target), threads: {threads}", header, first)
-    header = ["model", "bfloat16", "int8", "int8, clipping", "int8 time / our float32 time"]
-    print_table(f"Small state against fused float32 torch, threads: {threads}", header, second)
+        full.append([model, f"{weights:,}", duration(times["fused"]), *first])
+        small.append([model, *second, f"{times['int8'] / times['dict']:.2f}"])
+    title = f"Times faster than fused torch (target), threads: {threads}"
+    print_table(title, ["Model", "Weights", "Fused AdamW", *FLOAT32], full)
+    title = f"Small state against fused float32 torch, threads: {threads}"
+    print_table(title, ["Model", *SMALL_STATE, "int8 time / our float32 time"], small)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--threads", nargs="+", type=int, default=[2, 1])
+    parser.add_argument("--times", type=int, default=1, help="repeats each model's tensors")
     args = parser.parse_args()
     print(f"firmstep on {firmstep.backends()[0]}, torch {torch.__version__}")
     for threads in args.threads:
-        report(args.models, threads)
+        report({model: MODELS[model] * args.times for model in args.models}, threads)
 
 
 if __name__ == "__main__":
