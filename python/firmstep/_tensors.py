@@ -29,10 +29,8 @@ _FLOAT32, _OTHER_DTYPE = np.dtype(np.float32), lib.FSTEP_OTHER_DTYPE
 _UINTPTR, _AXIS_BYTES = ffi.typeof("uintptr_t"), ffi.sizeof("ptrdiff_t")
 # An fstep_tensor as NumPy sees it, which fills an array of them faster than cffi does.
 _ENTRY = np.dtype(
-    {
-        name: (f"u{ffi.sizeof(field.type)}", field.offset)
-        for name, field in ffi.typeof("fstep_tensor").fields
-    }
+    [(name, f"u{ffi.sizeof(field.type)}") for name, field in ffi.typeof("fstep_tensor").fields],
+    align=True,
 )
 _SHOWS_LAYOUT = (lib.FSTEP_BAD_DTYPE, lib.FSTEP_SHAPE_MISMATCH)
 

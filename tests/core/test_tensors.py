@@ -241,6 +241,6 @@ def test_a_view_of_the_state_is_live_read_only_and_outlives_the_optimizer():
 
 @pytest.mark.parametrize("call", ["step", "bind"])
 def test_a_gradient_of_another_shape_is_refused_with_both_shapes(call):
-    opt = firmstep.SGD({"w": np.zeros((2, 3), np.float32)})
-    with pytest.raises(firmstep.InvalidArgument, match=r"'w'.*\(3, 2\).*parameter, \(2, 3\)"):
+    opt = SGD({"w": np.zeros((2, 3), np.float32)})
+    with pytest.raises(InvalidArgument, match=r"'w'.*\(3, 2\).*parameter, \(2, 3\)"):
         getattr(opt, call)({"w": np.zeros((3, 2), np.float32)})
