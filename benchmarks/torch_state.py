@@ -1,7 +1,7 @@
 """Times firmstep.torch's construction and state dicts against torch's fused AdamW.
 
 torch's load_state_dict only keeps a reference to the tensors that it is given, and ours checks and
-copies them. So it is also timed with the copy or the file that a program would bring.
+copies them. So ours is also set against torch's with a deepcopy, and both are timed from a file.
 """
 
 import copy
@@ -30,6 +30,7 @@ def jobs(kind: Any, params: list[torch.Tensor]) -> dict[str, Callable[[], object
     optimizer, file = start(), io.BytesIO()
     saved, load = copy.deepcopy(optimizer.state_dict()), optimizer.load_state_dict
     torch.save(saved, file)
+    copies = kind is firmstep.torch.AdamW
 
     def load_file() -> None:
         file.seek(0)
@@ -39,7 +40,7 @@ def jobs(kind: Any, params: list[torch.Tensor]) -> dict[str, Callable[[], object
         "construct and step": start,
         "state_dict": optimizer.state_dict,
         "load_state_dict": lambda: load(saved),
-        "deepcopy, load_state_dict": lambda: load(copy.deepcopy(saved)),
+        "load_state_dict, into a copy": lambda: load(saved if copies else copy.deepcopy(saved)),
         "torch.load, load_state_dict": load_file,
     }
 

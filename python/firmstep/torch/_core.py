@@ -1,6 +1,7 @@
 """The NumPy optimizer, with the few extra calls that following torch takes."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,18 +10,10 @@ from .. import _optimizer
 from .._arena import private_arena
 from .._errors import Error, NonFiniteGradient
 from .._group import Group
-from .._handle import Handle
 from .._specs import GroupSpecs
-from .._state import Stored
-from .._tensors import Array, TensorTable, address_of, as_parameter
-from ..lowlevel import lib
+from .._tensors import Array, TensorTable, address_of, as_parameter, encode_name
+from ..lowlevel import ffi, lib
 from ._threads import torch_threads, use_torch_threads
-
-
-class _ArenaView(np.ndarray[Any, Any]):
-    """While a state dict holds one, no other optimizer is let into the same `arena=`."""
-
-    handle: Handle
 
 
 class Core(_optimizer.Optimizer):
@@ -29,8 +22,18 @@ class Core(_optimizer.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], options: Mapping[str, Any]) -> None:
         super().__init__(groups, {}, **options)
         self.moments = self._algorithm.moments
+        self.moment_keys = [*self.moments, *(f"{key}_int8" for key in self.moments)]
+        self._info = ffi.new("fstep_slot_info *")
+        self._start, self._size = address_of(self._handle.arena), self._handle.arena.size
+        # While a state dict holds a view of this, no other optimizer is let into the same `arena=`.
+        holder = ffi.gc(ffi.cast("char *", self._start), lambda _, handle=self._handle: None)
+        self._bytes = ffi.buffer(holder, self._size)
         self._follows_torch = options.get("threads") is None
         self._followed: object = None
+
+    @cached_property
+    def state_dtype(self) -> str:
+        return super().state_dtype
 
     @property
     def lock(self) -> Any:
@@ -75,7 +78,7 @@ class Core(_optimizer.Optimizer):
             self.move(name, np.ndarray(array.shape, array.dtype, nowhere, strides=array.strides))
 
     def holds(self, address: int) -> bool:
-        return 0 <= address - address_of(self._handle.arena) < self._handle.arena.size
+        return 0 <= address - self._start < self._size
 
     def vacate(self) -> None:
         """Lets another core into the arena, though a traceback may keep this one alive."""
@@ -89,19 +92,28 @@ class Core(_optimizer.Optimizer):
     def moment_count(self, group: Group) -> int:
         return 2 + int(group.amsgrad) if self.algorithm == "adamw" else int(group.momentum != 0)
 
-    def stored(self, name: str, group: Group) -> Stored:
-        stored = self.state.stored(name)
-        if not self._params[name].size:  # which has no state in the core, but has in torch
-            encoded = self.state_dtype != "float32"
-            nothing = np.empty(0, np.uint8) if encoded else np.empty(stored.shape, np.float32)
-            stored.moments.update(dict.fromkeys(self.moments[: self.moment_count(group)], nothing))
-        for key, memory in stored.moments.items():
-            stored.moments[key] = view = memory.view(_ArenaView)
-            view.handle = self._handle
-        return stored
+    def locate(self, name: str, group: Group) -> tuple[Any, list[Array]]:
+        """The slot, and its moments: float32 laid out like the parameter, or else encoded bytes."""
+        slot, info = lib.fstep_find_slot(self._handle.cdata, encode_name(name)), self._info
+        lib.fstep_inspect_slot(self._handle.cdata, slot, info)
+        like = self._params[name]
+        plain = self.state_dtype == "float32"
+        shape, dtype = (like.shape, like.dtype) if plain else (info.moment_bytes, np.dtype("uint8"))
+        if not like.size:  # which has no state in the core, but has in torch
+            return slot, [np.empty(shape, dtype)] * self.moment_count(group)
+        strides = like.strides if plain else None
+        starts = ffi.unpack(ffi.cast("uintptr_t *", info.moments), info.moment_count)
+        return slot, [
+            np.ndarray(shape, dtype, self._bytes, start - self._start, strides) for start in starts
+        ]
 
-    def set_history(self, stored: Stored, step: int, warm: bool) -> None:
-        self._handle.call(lib.fstep_set_slot_history, stored.slot, step, warm)
+    def history(self, slot: Any) -> tuple[int, bool]:
+        lib.fstep_inspect_slot(self._handle.cdata, slot, self._info)
+        return self._info.step, self._info.warm
+
+    def set_history(self, slot: Any, step: int, warm: bool) -> None:
+        """Cannot fail outside a step."""
+        lib.fstep_set_slot_history(self._handle.cdata, slot, step, warm, ffi.NULL)
 
     @property
     def deferred_bytes(self) -> int:

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_leaves
 
+from ._tensors import span
+
 Node = Any
 
 _INERT = (type(None), int, float, str, torch.Size, torch.dtype, torch.device, slice)
@@ -41,8 +43,8 @@ class Readers:
 
     def __init__(self, nodes: Iterable[Node], parameters: list[Tensor], recompute: bool) -> None:
         self._parameters = parameters
-        spans = sorted((*_span(p), index) for index, p in enumerate(parameters) if p.numel())
-        self._starts, self._ends, self._indices = ([span[i] for span in spans] for i in range(3))
+        extents = sorted((*_extent(p), index) for index, p in enumerate(parameters) if p.numel())
+        self._starts, self._ends, self._indices = ([one[i] for one in extents] for i in range(3))
         ignored = set() if recompute else {_ANY}
         self.nodes = {node: read for node in nodes if (read := self._read_by(node) - ignored)}
         self._counts = Counter(index for read in self.nodes.values() for index in read)
@@ -65,7 +67,7 @@ class Readers:
         read: set[int] = set()
         for kept in _kept_by(node):
             if _is_plain(kept):
-                start, end = _span(kept)
+                start, end = _extent(kept)
                 first, last = bisect_right(self._ends, start), bisect_left(self._starts, end)
                 read.update(self._indices[first:last])
             elif not isinstance(kept, _INERT):
@@ -98,10 +100,8 @@ def _is_plain(value: Any) -> bool:
     return dense and not value.is_nested
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    elements = 1 + sum((size - 1) * stride for size, stride in axes)
-    return tensor.data_ptr(), tensor.data_ptr() + elements * tensor.element_size()
+def _extent(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.data_ptr() + span(tensor)
 
 
 def _has_alias(parameter: Tensor) -> bool:

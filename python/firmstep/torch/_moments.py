@@ -19,7 +19,6 @@ from ..lowlevel import lib
 from ._tensors import is_placed_like, is_sharded, local, sharded_like
 
 _LARGEST = 2.0**127  # no step makes more, and every state dtype can hold it
-_STATE_DTYPES = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.uint8: "int8"}
 
 
 class Moment(NamedTuple):
@@ -42,16 +41,12 @@ class Moment(NamedTuple):
 
     def wrap(self, memory: Array, state_dtype: str) -> Tensor:
         """A tensor over memory that is laid out as the core stores it."""
-        part = self._local_over(memory, state_dtype)
-        return part if state_dtype == "int8" else sharded_like(self.parameter, part)
-
-    def _local_over(self, memory: Array, state_dtype: str) -> Tensor:
-        part = torch.from_numpy(memory)
+        tensor = torch.from_numpy(memory)
         if not memory.size:  # NumPy gives it a stride of zero, which torch cannot view otherwise
-            part = part.new_empty(memory.shape)
+            tensor = tensor.new_empty(memory.shape)
         if state_dtype == "bfloat16":
-            part = part.view(torch.bfloat16).view(local(self.parameter).shape)
-        return part
+            tensor = tensor.view(torch.bfloat16).view(local(self.parameter).shape)
+        return tensor if state_dtype == "int8" else sharded_like(self.parameter, tensor)
 
     def values(self, tensor: Tensor) -> Tensor:
         """This process's part as numbers, which may share the tensor's memory."""
@@ -83,15 +78,17 @@ class Moment(NamedTuple):
             return "holds NaN, infinity or a value that would overflow"
         return "holds a negative value" if self.number and least < 0 else None
 
-    def store(self, tensor: Tensor, memory: Array, state_dtype: str) -> None:
-        """Writes the tensor to `memory`, rounding it to nearest if that holds less."""
-        if state_dtype_of(tensor) == state_dtype:
-            self._local_over(memory, state_dtype).copy_(local(tensor).detach())
+    def store(self, tensor: Tensor, memory: Array, state_dtype: str) -> Tensor:
+        """Writes the tensor to `memory`, rounding to nearest if that holds less, and wraps that."""
+        stored = self.wrap(memory, state_dtype)
+        if tensor.dtype == stored.dtype:
+            local(stored).copy_(local(tensor).detach())
         elif state_dtype == "float32":
-            torch.from_numpy(memory).copy_(self.values(tensor))
+            local(stored).copy_(self.values(tensor))
         else:
             values = self.values(tensor).float().numpy(force=True)
             encode_moment(CODECS[state_dtype], self.number, values, memory)
+        return stored
 
     def convert(self, tensor: Tensor, state_dtype: str) -> Tensor:
         """The tensor itself if it has that dtype already."""
@@ -101,23 +98,18 @@ class Moment(NamedTuple):
             memory = torch.empty_like(local(self.parameter), dtype=torch.float32).numpy()
         else:
             memory = np.empty(self._encoded_bytes(state_dtype), np.uint8)
-        self.store(tensor, memory, state_dtype)
-        return self.wrap(memory, state_dtype)
+        return self.store(tensor, memory, state_dtype)
 
     def _encoded_bytes(self, state_dtype: str) -> int:
         return int(lib.fstep_encoded_bytes(CODECS[state_dtype], local(self.parameter).numel()))
 
 
 def state_dtype_of(tensor: Tensor) -> str:
-    return _STATE_DTYPES.get(tensor.dtype) or str(tensor.dtype)
+    return "int8" if tensor.dtype == torch.uint8 else str(tensor.dtype).removeprefix("torch.")
 
 
 def moments_of(parameter: Tensor, keys: tuple[str, ...]) -> list[Moment]:
     return [Moment(parameter, number, key) for number, key in enumerate(keys)]
-
-
-def without_moments(entry: Mapping[str, Any], keys: tuple[str, ...]) -> dict[str, Any]:
-    return {k: v for k, v in entry.items() if str(k).removesuffix("_int8") not in keys}
 
 
 class Int8Entry(dict[str, Any]):

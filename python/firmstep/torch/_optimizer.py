@@ -18,7 +18,7 @@ from ._binding import Binding
 from ._core import Core
 from ._hooks import with_hooks
 from ._ranks import Ranks, enclosing_zero
-from ._settings import ParamGroup, advance_schedules, settings_of
+from ._settings import ParamGroup, advance_schedules, has_schedules, settings_of
 from ._state_dict import StateDict, pack, seal, unseal
 
 _KEYWORDS = Options.__annotations__.keys() - {"frozen"}  # which serves only NumPy's checkpoints
@@ -167,6 +167,8 @@ class Optimizer(torch.optim.Optimizer):
         """
         if state_dtype is not None:
             choose("state_dtype", state_dtype, CODECS)
+        elif self._binding.core.state_dtype != "int8" and not has_schedules(self.param_groups):
+            return super().state_dict()
 
         def finish(_: object, packed: StateDict) -> None:
             pack(packed, self.param_groups, self._binding.core.moments, state_dtype)

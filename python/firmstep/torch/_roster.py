@@ -18,7 +18,7 @@ from .._tensors import Array, address_of
 from ._core import Core
 from ._moments import Moment, moments_of
 from ._settings import ParamGroup, settings_of
-from ._tensors import align, any_trained, view_of
+from ._tensors import align, is_trained, view_of
 
 _RECORD_BYTES = 2048  # more than the core needs to describe any tensor and its group
 _SPARE_BYTES = 64 << 20
@@ -238,7 +238,7 @@ def _trained(groups: list[ParamGroup]) -> Iterator[list[_Wanted]]:
             names = itertools.islice(numbers, len(group["params"]))
         found = []
         for label, parameter in zip(map(str, names), group["params"], strict=True):
-            if not any_trained([parameter]):
+            if not is_trained(parameter):
                 continue
             if id(parameter) in labels:
                 raise InvalidArgument(
@@ -246,8 +246,10 @@ def _trained(groups: list[ParamGroup]) -> Iterator[list[_Wanted]]:
                     "list a tied weight once, as model.parameters() does"
                 )
             labels[id(parameter)] = label
-            align(parameter, copies)
-            found.append(_Wanted(parameter, label, view_of(parameter, "parameter", label)))
+            if not (array := view_of(parameter, "parameter", label)).flags.aligned:
+                align(parameter, copies)
+                array = view_of(parameter, "parameter", label)
+            found.append(_Wanted(parameter, label, array))
         yield found
 
 

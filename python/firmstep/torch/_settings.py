@@ -1,7 +1,8 @@
 """Reads hyperparameters from torch's `param_groups`, which anyone may edit at any time."""
 
 from collections.abc import Mapping
-from operator import itemgetter
+from itertools import repeat
+from operator import contains, itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -80,6 +81,10 @@ def _is_same(values: object, plain: object) -> bool:
         return values == plain
     except (RuntimeError, ValueError):  # a tensor or an array of several elements
         return False
+
+
+def has_schedules(groups: list[ParamGroup]) -> bool:
+    return any(map(contains, groups, repeat("schedule")))
 
 
 def advance_schedules(groups: list[ParamGroup], steps: int) -> None:

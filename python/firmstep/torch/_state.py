@@ -4,7 +4,6 @@ Loading a state dict is one way to put something there. Wrappers and users also 
 delete them and edit them in place, and all of that must mean what it means in torch.
 """
 
-import weakref
 from collections.abc import Iterable, MutableMapping
 from itertools import chain
 from operator import is_
@@ -16,11 +15,10 @@ from torch import Tensor
 
 from .._errors import InvalidArgument
 from .._group import step_count
-from .._tensors import Array
 from ._core import Core
-from ._moments import Int8Entry, without_moments
 from ._roster import Member
 from ._tensors import addresses, local
+from ._views import Views
 
 State = MutableMapping[Tensor, Any]
 
@@ -35,19 +33,11 @@ class Arrival(NamedTuple):
     """By moment. One that is left out becomes zero."""
 
 
-class _View(NamedTuple):
-    """A tensor over the arena that was handed out. Its holder may since have moved it."""
-
-    tensor: Tensor
-    address: int
-
-
 class LiveState:
     def __init__(self) -> None:
         self._members: list[Member] = []
-        self._views: dict[Member, dict[str, _View]] = {}  # by moment
+        self._views: dict[Member, Views] = {}  # of the members that have history
         self._steps = np.zeros(0, np.float32)  # each "step" tensor is a cell of this
-        self._counters: dict[int, Tensor] = {}  # those tensors, by the parameter's id
         self._awaited: set[int] = set()  # the members whose entries have yet to appear
         self.forget()
 
@@ -70,9 +60,7 @@ class LiveState:
         # A dict's views follow it. The marker at the end shows up any change in length.
         self._contents: list[Iterable[Any]] = [state.keys(), state.values(), *entries, [object()]]
         self._seen_contents = list(chain.from_iterable(self._contents))
-        self._watched = [
-            local(view) for views in self._views.values() for view, _ in views.values()
-        ]
+        self._watched = [local(t) for views in self._views.values() for t in views.tensors.values()]
         self._seen_addresses = addresses(self._watched)
         self._seen_steps = self._steps.tobytes()
         self._state: State | None = state
@@ -96,11 +84,11 @@ class LiveState:
     def _arrival(self, core: Core, member: Member, entry: Any) -> Arrival:
         if not isinstance(entry, dict):
             raise _refusal(member, "must be a dict")
-        sources = {}
+        sources, views = {}, self._views.get(member)
         for moment in member.moments:
             if (source := moment.find(entry)) is None:
                 continue
-            if not self._is_live(member, moment.key, source):
+            if not (views and views.is_live(moment.key, source)):
                 moment.check(source, member.name)
                 if core.holds(local(source).data_ptr()):  # which may be overwritten before its turn
                     source = source.clone()
@@ -113,59 +101,31 @@ class LiveState:
                 if key not in (entry if key == "step" else sources):
                     raise _refusal(member, f"lacks {key!r}")
         step = step_count(_number(entry.get("step", 0))) if sources else 0
-        if step >= 2**24 and member in self._views:  # where a float32 stops, and the core does not
-            step = max(step, core.stored(member.name, member.group).step)
+        if step >= 2**24 and views:  # where a float32 stops counting, and the core does not
+            step = max(step, views.history()[0])
         return Arrival(step, sources)
-
-    def _is_live(self, member: Member, key: str, tensor: Tensor | None) -> bool:
-        view = self._views.get(member, {}).get(key)
-        return (
-            view is not None and view.tensor is tensor and local(tensor).data_ptr() == view.address
-        )
 
     @torch.inference_mode(False)  # the tensors outlive this step
     def adopt(
         self, core: Core, members: list[Member], arrivals: dict[int, Arrival], state: State
     ) -> None:
-        """Uses up `arrivals`, or an old core's views would count as still held."""
         self._members = members
         self._steps = np.zeros(len(members), np.float32)
         stateful = set(filter(core.moment_count, core.groups))
         self._awaited = {index for index, member in enumerate(members) if member.group in stateful}
-        for index in list(arrivals):
-            self._take(core, index, arrivals.pop(index), state)
-        groups = set(core.groups)
-        for member in [member for member in self._views if member.group not in groups]:
-            self._release(member, list(self._views[member]))
+        for index, (step, sources) in arrivals.items():
+            member = members[index]
+            views = self._views.get(member) or Views(core, member)
+            if views.load(step, sources):
+                self._show(index, views, step, state)
+            else:
+                self._views.pop(member, None)
+            sources.clear()  # or an old core's views would count as still held
+        for member, views in list(self._views.items()):
+            if views.core is not core:
+                for key in list(self._views.pop(member).tensors):
+                    views.release(key)
         self._remember(state)
-
-    def _take(self, core: Core, index: int, arrival: Arrival, state: State) -> None:
-        member, (step, sources) = self._members[index], arrival
-        if views := self._views.get(member, {}):
-            stale = [key for key in views if not self._is_live(member, key, sources.get(key))]
-            self._release(member, stale)
-        stored = core.stored(member.name, member.group)
-        for moment, memory in zip(member.moments, stored.moments.values(), strict=False):
-            if moment.key not in sources:
-                if stored.warm:
-                    memory[...] = 0
-            elif moment.key not in views:
-                moment.store(sources[moment.key], memory, core.state_dtype)
-        warm = bool(sources and stored.moments)
-        if sources or stored.warm:
-            core.set_history(stored, step, warm)
-        if warm:
-            self._show(core, index, step, stored.moments, state)
-
-    def _release(self, member: Member, keys: list[str]) -> None:
-        """Whoever still holds a view, as an earlier state dict does, is left with a copy."""
-        views = self._views[member]
-        references = [weakref.ref(local(views.pop(key).tensor)) for key in keys]
-        if not views:
-            del self._views[member]
-        for reference in references:
-            if (held := reference()) is not None:
-                held.data = held.clone()
 
     # ---- From the core to torch ----
 
@@ -188,43 +148,18 @@ class LiveState:
     def _show_warm(self, core: Core, indices: Iterable[int], state: State) -> None:
         for index in indices:
             member = self._members[index]
-            if (stored := core.stored(member.name, member.group)).warm:
-                self._show(core, index, stored.step, stored.moments, state)
+            views = self._views.get(member) or Views(core, member)
+            step, warm = views.history()
+            if warm:
+                self._show(index, views, step, state)
         self._remember(state)
 
-    def _show(
-        self, core: Core, index: int, step: int, memory: dict[str, Array], state: State
-    ) -> None:
-        member, state_dtype = self._members[index], core.state_dtype
+    def _show(self, index: int, views: Views, step: int, state: State) -> None:
+        member = self._members[index]
+        self._views[member], self._steps[index] = views, step
         entry = state.get(member.parameter) or {}
-        if state_dtype == "int8" and not isinstance(entry, Int8Entry):
-            entry = Int8Entry(entry)
-        if isinstance(entry, Int8Entry):
-            entry.moments = member.moments
-        shown = without_moments(entry, core.moments)
-        # torch's SGD counts no steps. Ours must for small state, whose rounding depends on them.
-        if core.algorithm == "adamw" or state_dtype != "float32":
-            self._steps[index] = step
-            shown["step"] = self._counter(index, entry.get("step"))
-        views = self._views.setdefault(member, {})
-        for moment in member.moments[: len(memory)]:
-            if moment.key not in views:
-                tensor = moment.wrap(memory[moment.key], state_dtype)
-                views[moment.key] = _View(tensor, local(tensor).data_ptr())
-            shown[moment.key_for(state_dtype)] = views[moment.key].tensor
-        entry.clear()
-        entry.update(shown)
-        state[member.parameter] = entry
+        state[member.parameter] = views.show(entry, self._steps[index, ...])
         self._awaited.discard(index)
-
-    def _counter(self, index: int, shown: object) -> Tensor:
-        """One that is still shown goes on counting, as the moments beside it stay live."""
-        key, cell = id(self._members[index].parameter), torch.from_numpy(self._steps[index, ...])
-        if shown is not None and shown is self._counters.get(key):
-            self._counters[key].data = cell
-        else:
-            self._counters[key] = cell
-        return self._counters[key]
 
 
 def _refusal(member: Member, fault: str) -> InvalidArgument:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ._moments import moments_of, state_dtype_of, without_moments
+from ._moments import moments_of, state_dtype_of
 from ._settings import ParamGroup
 from ._tensors import is_sharded
 
@@ -29,7 +29,7 @@ def _pack_entry(
 ) -> dict[str, Any]:
     if state_dtype is None and f"{keys[0]}_int8" not in entry:  # nothing to convert or mark
         return dict(entry)
-    packed = without_moments(entry, keys)
+    packed = {k: v for k, v in entry.items() if str(k).removesuffix("_int8") not in keys}
     for moment in moments_of(parameter, keys):
         if (tensor := moment.find(entry)) is None:
             continue

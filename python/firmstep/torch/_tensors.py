@@ -1,6 +1,5 @@
 """Which torch tensors the core may read, and how it sees them."""
 
-import sys
 from collections.abc import Callable
 from itertools import repeat
 from operator import attrgetter, is_not
@@ -17,21 +16,25 @@ from .._tensors import Array
 _kind_of = attrgetter("dtype", "shape", "is_cpu")
 
 
-def any_trained(parameters: list[Tensor]) -> bool:
+def is_trained(parameter: Tensor) -> bool:
     """torch steps whatever has a gradient, even one that was set by hand."""
+    return parameter.requires_grad or parameter.grad is not None
+
+
+def any_trained(parameters: list[Tensor]) -> bool:
+    """The same, in loops that run in C."""
     have_gradients = map(is_not, map(attrgetter("grad"), parameters), repeat(None))
     return any(map(attrgetter("requires_grad"), parameters)) or any(have_gradients)
 
 
 def is_sharded(tensor: object) -> bool:
-    # Importing torch.distributed.tensor is slow, and whoever has a DTensor has done so.
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
+    """Whether it is a DTensor, whose module is slow to import."""
+    return hasattr(tensor, "_local_tensor")
 
 
 def local(tensor: Any) -> Tensor:
     """The part of a tensor that this process holds."""
-    part: Tensor = tensor._local_tensor if is_sharded(tensor) else tensor
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
     return part
 
 
@@ -83,9 +86,16 @@ def align(parameter: Tensor, copies: dict[object, Tensor]) -> None:
     """Moves a parameter that starts at an odd address, as those do that transformers maps from an
     older safetensors file. Two in the same place get the same copy, so as to be refused as ever."""
     part = local(parameter)
-    if not _fault(part) and part.data_ptr() % part.element_size():
-        place = part.data_ptr(), part.shape, part.stride()
-        part.data = copies.setdefault(place, part.detach().clone())
+    place = part.data_ptr(), part.shape, part.stride()
+    part.data = copies.setdefault(place, part.detach().clone())
+
+
+def span(tensor: Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in axes)) * tensor.itemsize
 
 
 def _fault(tensor: Tensor) -> str | None:
@@ -101,8 +111,7 @@ def _fault(tensor: Tensor) -> str | None:
         return f"is a {type(tensor).__name__}, whose memory may not hold its values"
     if tensor.is_neg():
         return "is a negated view; use resolve_neg()"
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in axes)
-    if tensor.numel() and last * tensor.element_size() >= tensor.untyped_storage().nbytes():
+    end = 4 * tensor.storage_offset() + span(tensor)
+    if end > tensor.untyped_storage().nbytes() and tensor.numel():
         return "has had its storage freed or shrunk"
     return None
