@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 import firmstep
 from firmstep import InvalidExternalData
+from firmstep.lowlevel import ffi, lib
 from support.checkpoints import SHAPES, outcome, patch, sections, tensors, trained
 from support.optimizers import f32, ones, refused, run_python
 
@@ -290,3 +291,24 @@ def test_a_newcomers_slips_are_explained(path):
     firmstep.SGD([np.ones(99, np.float32)], momentum=0.9).save(path)
     with pytest.raises(firmstep.MemoryAllocationFailed, match="pass momentum="):
         firmstep.SGD([np.ones(99, np.float32)]).load(path)
+
+
+def test_every_reason_and_status_has_a_text_of_its_own():
+    for kind, text_of in (("reason", lib.fstep_reason_text), ("status", lib.fstep_status_text)):
+        codes = [*ffi.typeof(f"fstep_{kind}").elements]
+        texts = [ffi.string(text_of(code)) for code in [*codes, max(codes) + 1]]
+        assert (len(set(texts)), texts[-1]) == (len(texts), f"unknown {kind}".encode())
+
+
+def test_records_to_restore_must_be_well_formed_and_have_no_strides():
+    opt, summary = trained(), ffi.new("fstep_summary *")
+    name, strides = ffi.new("char[]", b"f"), ffi.new("ptrdiff_t[]", 1)
+    data, error = ffi.new("float *"), ffi.new("fstep_error *")
+    for fields, reason in [
+        ({"strides": strides}, lib.FSTEP_NOT_STORABLE),
+        ({"rank": 9}, lib.FSTEP_BAD_RANK),
+    ]:
+        tensor = {"name": name, "data": data, **fields}
+        record = ffi.new("fstep_record *", {"kind": lib.FSTEP_FROZEN, "tensor": tensor})
+        assert lib.fstep_restore(opt._handle.cdata, ffi.NULL, summary, record, 1, error)
+        assert error.reason == reason

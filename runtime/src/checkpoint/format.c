@@ -1,6 +1,24 @@
 /* The rules that writing and reading share. */
 #include "format.h"
 
+#define AT(member) offsetof(fstep_record, member)
+
+/* An enum is stored as its low byte. */
+const fstep_field fstep_settings_fields[] = {
+    {AT(hyper.lr), 7 * sizeof(double), false}, /* up to the dampening */
+    {AT(lr), sizeof(double), false},
+    {AT(hyper.schedule.warmup_steps), 2 * sizeof(uint64_t), false},
+    {AT(hyper.schedule.kind), 1, false},
+    {AT(hyper.variant), 1, false},
+    {AT(hyper.correct_bias), 1, true},
+    {AT(hyper.amsgrad), 1, true},
+    {AT(hyper.nesterov), 1, true},
+    {AT(hyper.maximize), 1, true},
+    {AT(has_settings), 1, true},
+    {AT(has_lr), 1, true},
+    {0},
+};
+
 size_t fstep_dtype_width(fstep_dtype dtype) {
     static const uint8_t widths[FSTEP_OTHER_DTYPE] = {4, 8, 2, 2, 1, 2, 4, 8, 1, 2, 4, 8, 1};
     return widths[dtype];
@@ -88,4 +106,9 @@ fstep_status fstep_check_medium(const fstep_medium *medium, bool writing, fstep_
         return fstep_fail(error, FSTEP_BAD_MEDIUM, "origin");
     }
     return FSTEP_OK;
+}
+
+fstep_status fstep_refuse_file(fstep_error *error, fstep_reason fault) {
+    const char *subject = fault == FSTEP_BAD_MEDIUM ? "buffer_size" : FSTEP_THE_FILE;
+    return fstep_refuse_if(error, fault, subject);
 }

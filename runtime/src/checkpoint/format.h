@@ -18,6 +18,15 @@
 #define FSTEP_MAGIC 0x706574736D726966u         /* "firmstep" */
 #define FSTEP_THE_FILE "the checkpoint"
 
+/* Returns from the caller if `call` finds a fault. */
+#define FSTEP_PASS_ON(call)                                                                        \
+    do {                                                                                           \
+        const fstep_reason found = (call);                                                         \
+        if (found != FSTEP_SOUND) {                                                                \
+            return found;                                                                          \
+        }                                                                                          \
+    } while (0)
+
 typedef struct fstep_stored_preamble {
     uint64_t magic;
     uint32_t version, record_count;
@@ -34,19 +43,19 @@ typedef struct fstep_stored_record {
     uint64_t step;
 } fstep_stored_record;
 
-typedef struct fstep_stored_group {
-    double numbers[7]; /* as fstep_hyper begins */
-    double lr;
-    uint64_t warmup_steps, total_steps;
-    uint8_t schedule, variant, correct_bias, amsgrad, nesterov, maximize, has_settings, has_lr;
-} fstep_stored_group;
+/* Where a stretch of a group's stored settings lies in an fstep_record. */
+typedef struct fstep_field {
+    uint8_t offset, size;
+    bool is_bool;
+} fstep_field;
+
+extern const fstep_field fstep_settings_fields[]; /* in the file's order, up to one of size 0 */
 
 typedef struct fstep_stored_checksums {
     uint32_t manifest, data;
 } fstep_stored_checksums;
 
-_Static_assert(sizeof(fstep_stored_preamble) == 48 && sizeof(fstep_stored_record) == 16 &&
-                   sizeof(fstep_stored_group) == 88 && offsetof(fstep_hyper, schedule) == 56,
+_Static_assert(sizeof(fstep_stored_preamble) == 48 && sizeof(fstep_stored_record) == 16,
                "the format has changed");
 
 /* A record's values, or one of its moments: one tensor of the file. */
@@ -67,6 +76,8 @@ void fstep_get_part(const fstep_record *record, size_t index, fstep_dtype state,
 bool fstep_is_row_major(const fstep_part *part);
 fstep_tensor fstep_property_tensor(const fstep_property *property);
 fstep_status fstep_check_medium(const fstep_medium *medium, bool writing, fstep_error *error);
+/* FSTEP_OK for FSTEP_SOUND, and otherwise an error about the checkpoint as a whole. */
+fstep_status fstep_refuse_file(fstep_error *error, fstep_reason fault);
 
 /* strided.c: copies `bytes` of a part, from `offset` in row-major order, to or from `packed`. */
 void fstep_copy_part(fstep_direction direction, const fstep_part *part, size_t offset, size_t bytes,
@@ -91,6 +102,10 @@ uint32_t fstep_crc_shift(size_t size);
 /* moments.c: finite and, after the first moment, not negative. `data` starts a value or a block. */
 bool fstep_is_sound(unsigned kernel, fstep_dtype state, size_t moment, const uint8_t *data,
                     size_t size);
+
+static inline size_t fstep_narrow(uint64_t size) {
+    return size == (size_t)size ? (size_t)size : SIZE_MAX;
+}
 
 static inline size_t fstep_unit(size_t size) { return size ? size : 1; }
 

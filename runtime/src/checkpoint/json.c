@@ -113,5 +113,5 @@ void fstep_put_json(fstep_writer *writer, const fstep_record *record) {
 void fstep_close_json(fstep_writer *writer) {
     put_bytes_entry(writer, ",\"" OURS "checksums", sizeof(fstep_stored_checksums));
     put_text(writer, "}");
-    fstep_pad(writer, ' ', 8);
+    fstep_pad(writer, ' ');
 }

@@ -121,12 +121,13 @@ static int compare_listed(const fstep_loader *load, size_t index, fstep_tensor *
     return fstep_compare_names(record->tensor.name, listed->name);
 }
 
-/* Bisects, in the hope that the list is sorted, and then tries every entry. */
+/* Bisects, in the hope that the list is sorted, and then tries every entry. Firmware's lists are
+ * short enough for the second alone. */
 static bool find_listed(const fstep_loader *load, fstep_tensor *found) {
     const size_t count = load->record->kind == FSTEP_PROPERTY ? load->contents->property_count
                                                               : load->contents->frozen_count;
     int order = 1;
-    for (size_t low = 0, high = count; order && low < high;) {
+    for (size_t low = 0, high = count; !FSTEP_COMPACT && order && low < high;) {
         const size_t middle = low + (high - low) / 2;
         order = compare_listed(load, middle, found);
         low = order > 0 ? middle + 1 : low;
@@ -147,7 +148,7 @@ static fstep_status load_tensor(fstep_loader *load, ptrdiff_t strides[FSTEP_MAX_
     fstep_tensor live;
     if (slot) {
         if (slot->in_checkpoint) {
-            return fstep_fail(load->error, FSTEP_MALFORMED, FSTEP_THE_FILE);
+            return fstep_refuse_file(load->error, FSTEP_MALFORMED);
         }
         slot->in_checkpoint = true;
         live = fstep_slot_tensor(slot, strides);
@@ -189,7 +190,7 @@ static fstep_status check_all(fstep_loader *load, fstep_load_walk *walk, void *o
     const fstep_optimizer *optimizer = load->optimizer;
     const fstep_algorithm_id algorithm = load->summary->algorithm;
     if (!load->weights_only && !load->group_count && optimizer->groups) {
-        return fstep_fail(load->error, FSTEP_NO_STATE_SAVED, FSTEP_THE_FILE);
+        return fstep_refuse_file(load->error, FSTEP_NO_STATE_SAVED);
     }
     if (!load->weights_only && algorithm && algorithm != optimizer->config.algorithm->id) {
         return differs(load, "the algorithm");

@@ -1,12 +1,6 @@
 /* Turns a stream of bytes into aligned writes, and keeps its CRC. */
 #include "writer.h"
 
-void fstep_give_up(fstep_writer *writer, fstep_reason reason, const char *subject) {
-    if (writer->status == FSTEP_OK) {
-        writer->status = fstep_fail(writer->error, reason, subject);
-    }
-}
-
 static void sum_up(fstep_writer *writer, const uint8_t *data) {
     const size_t size = writer->buffered;
     writer->crc =
@@ -27,7 +21,7 @@ static void emit(fstep_writer *writer, const void *data) {
     const size_t size = writer->buffered;
     sum_up(writer, data);
     if (!medium->write(medium->context, medium->origin + writer->position - size, data, size)) {
-        fstep_give_up(writer, FSTEP_WRITE_FAILED, FSTEP_THE_FILE);
+        writer->fault = FSTEP_WRITE_FAILED;
     }
     writer->buffered = writer->summed = 0;
 }
@@ -38,7 +32,7 @@ void fstep_put(fstep_writer *writer, const void *data, size_t size) {
         writer->position = fstep_add(writer->position, size);
         return;
     }
-    for (const uint8_t *next = data; size && writer->status == FSTEP_OK;) {
+    for (const uint8_t *next = data; size && !writer->fault;) {
         const size_t piece = fstep_min(size, writer->capacity - writer->buffered);
         uint8_t *const room = (uint8_t *)medium->buffer + writer->buffered;
         const bool fills_it_alone = piece == writer->capacity;
@@ -56,7 +50,7 @@ void fstep_put(fstep_writer *writer, const void *data, size_t size) {
 
 /* Gathers straight into the buffer, but for a value that straddles its end. */
 void fstep_put_strided(fstep_writer *writer, const fstep_part *part) {
-    for (size_t done = 0, piece; done < part->bytes && writer->status == FSTEP_OK; done += piece) {
+    for (size_t done = 0, piece; done < part->bytes && !writer->fault; done += piece) {
         uint8_t value[8];
         const size_t room = (writer->capacity - writer->buffered) / part->width * part->width;
         uint8_t *const packed = room ? (uint8_t *)writer->medium->buffer + writer->buffered : value;
@@ -66,21 +60,21 @@ void fstep_put_strided(fstep_writer *writer, const fstep_part *part) {
     }
 }
 
-void fstep_pad(fstep_writer *writer, char filler, size_t power_of_two) {
-    for (size_t missing = -writer->position & (power_of_two - 1); missing; --missing) {
+void fstep_pad(fstep_writer *writer, char filler) {
+    for (size_t missing = -writer->position % 8; missing; --missing) {
         fstep_put(writer, &filler, 1);
     }
 }
 
 void fstep_finish(fstep_writer *writer) {
     const fstep_medium *medium = writer->medium;
-    while (writer->status == FSTEP_OK && writer->buffered % fstep_unit(medium->write_size)) {
+    while (!writer->fault && writer->buffered % fstep_unit(medium->write_size)) {
         fstep_put(writer, "\xFF", 1);
     }
-    if (writer->status == FSTEP_OK && writer->buffered) {
+    if (!writer->fault && writer->buffered) {
         emit(writer, medium->buffer);
     }
-    if (writer->status == FSTEP_OK && !fstep_sync(medium)) {
-        fstep_give_up(writer, FSTEP_WRITE_FAILED, FSTEP_THE_FILE);
+    if (!writer->fault && !fstep_sync(medium)) {
+        writer->fault = FSTEP_WRITE_FAILED;
     }
 }

@@ -16,7 +16,7 @@ typedef struct job {
 } job;
 
 /* Even direct reads go in pieces, so that the CRC finds them in the cache. */
-static fstep_status read_stretch(const job *work, stretch *own, fstep_error *error) {
+static fstep_reason read_stretch(const job *work, stretch *own) {
     const fstep_reader *reader = work->reader;
     const fstep_part *part = &work->part;
     uint8_t *const target = part->tensor.data;
@@ -24,8 +24,8 @@ static fstep_status read_stretch(const job *work, stretch *own, fstep_error *err
     while (own->cursor.at < own->cursor.end) {
         const size_t done = own->cursor.at - reader->offsets[work->index];
         const size_t piece = fstep_min(own->piece_bytes, own->cursor.end - own->cursor.at);
-        FSTEP_TRY(
-            fstep_take(reader, &own->cursor, direct ? target + done : own->buffer, piece, error));
+        FSTEP_PASS_ON(
+            fstep_take(reader, &own->cursor, direct ? target + done : own->buffer, piece));
         if (!target && work->index) {
             own->unsound |= !fstep_is_sound(reader->kernel, reader->summary.state_dtype,
                                             work->index - 1, own->buffer, piece);
@@ -33,7 +33,7 @@ static fstep_status read_stretch(const job *work, stretch *own, fstep_error *err
             fstep_copy_part(FSTEP_SCATTER, part, done, piece, own->buffer);
         }
     }
-    return FSTEP_OK;
+    return FSTEP_SOUND;
 }
 
 #if FSTEP_LARGE_CPU
@@ -50,7 +50,7 @@ typedef struct shared_job {
 static void read_share(void *argument, size_t index) {
     shared_job *shared = argument;
     stretch own = shared->shares[index]; /* off the others' cache line */
-    read_stretch(shared->work, &own, NULL);
+    read_stretch(shared->work, &own);
     shared->shares[index] = own;
 }
 
@@ -80,13 +80,12 @@ static void read_in_shares(const fstep_optimizer *threads, const job *work, size
 }
 #endif
 
-fstep_status fstep_read_parts(fstep_reader *reader, const fstep_optimizer *threads,
-                              fstep_error *error) {
+fstep_reason fstep_take_parts(fstep_reader *reader, const fstep_optimizer *threads) {
     const fstep_medium *medium = reader->medium;
     const fstep_dtype state = reader->summary.state_dtype;
     if (reader->record.kind == FSTEP_END) {
-        FSTEP_TRY(fstep_check_to_end(reader, reader->manifest, error));
-        return fstep_check_to_end(reader, reader->data, error);
+        FSTEP_PASS_ON(fstep_check_to_end(reader, &reader->manifest));
+        return fstep_check_to_end(reader, &reader->data);
     }
     job work;
     work.reader = reader;
@@ -105,25 +104,30 @@ fstep_status fstep_read_parts(fstep_reader *reader, const fstep_optimizer *threa
         }
 #endif
         (void)threads;
-        FSTEP_TRY(read_stretch(&work, &whole, error));
+        FSTEP_PASS_ON(read_stretch(&work, &whole));
         reader->unsound |= whole.unsound;
         reader->data.at = whole.cursor.at;
         reader->data.crc = whole.cursor.crc;
-        FSTEP_TRY(fstep_skip_to(reader, &reader->data, start + work.part.stored_bytes, error));
+        FSTEP_PASS_ON(fstep_skip_to(reader, &reader->data, start + work.part.stored_bytes));
     }
-    return FSTEP_OK;
+    return FSTEP_SOUND;
 }
 
 fstep_status fstep_read_record(fstep_reader *reader, fstep_error *error) {
-    return fstep_read_parts(reader, NULL, error);
+    return fstep_refuse_file(error, fstep_take_parts(reader, NULL));
+}
+
+fstep_reason fstep_verify(const fstep_medium *medium) {
+    fstep_reader reader;
+    FSTEP_PASS_ON(fstep_open(&reader, medium));
+    do {
+        FSTEP_PASS_ON(fstep_take_record(&reader));
+        FSTEP_PASS_ON(fstep_take_parts(&reader, NULL));
+    } while (reader.record.kind != FSTEP_END);
+    return reader.unsound ? FSTEP_BAD_MOMENT : FSTEP_SOUND;
 }
 
 fstep_status fstep_verify_checkpoint(const fstep_medium *medium, fstep_error *error) {
-    fstep_reader reader;
-    FSTEP_TRY(fstep_open_checkpoint(&reader, medium, error));
-    do {
-        FSTEP_TRY(fstep_next_record(&reader, error));
-        FSTEP_TRY(fstep_read_record(&reader, error));
-    } while (reader.record.kind != FSTEP_END);
-    return reader.unsound ? fstep_fail(error, FSTEP_BAD_MOMENT, FSTEP_THE_FILE) : FSTEP_OK;
+    FSTEP_TRY(fstep_check_medium(medium, false, error));
+    return fstep_refuse_file(error, fstep_verify(medium));
 }

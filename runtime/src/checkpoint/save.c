@@ -4,9 +4,9 @@
 typedef struct live_source {
     const fstep_optimizer *optimizer;
     const fstep_contents *contents;
-    bool in_order; /* no tensor joined a group after the next group began */
 } live_source;
 
+/* No tensor joined a group after the next group began, so one pass over the slots will do. */
 static bool slots_follow_groups(const fstep_optimizer *optimizer) {
     const fstep_group *group = optimizer->groups;
     for (const fstep_slot *slot = optimizer->slots; slot && group; slot = slot->next) {
@@ -18,7 +18,6 @@ static bool slots_follow_groups(const fstep_optimizer *optimizer) {
 }
 
 static void describe_group(const fstep_group *group, fstep_record *record) {
-    record->kind = FSTEP_GROUP;
     record->tensor.name = "";
     record->step = group->progress.step;
     record->lr = group->progress.lr;
@@ -34,52 +33,46 @@ static void describe_state(const fstep_optimizer *optimizer, const fstep_slot *s
 }
 
 /* One record serves for all, to spare the stack. */
-static void put_and_clear(fstep_writer *writer, fstep_record *record) {
+static void put_and_clear(fstep_writer *writer, fstep_record_kind kind, fstep_record *record) {
+    record->kind = kind;
     fstep_put_record(writer, record);
     __builtin_memset(record, 0, sizeof *record);
-}
-
-static void put_property(fstep_writer *writer, const fstep_property *property,
-                         fstep_record *record) {
-    record->kind = FSTEP_PROPERTY;
-    record->tensor = fstep_property_tensor(property);
-    put_and_clear(writer, record);
 }
 
 static void walk_optimizer(const void *source, fstep_writer *writer) {
     const live_source *live = source;
     const fstep_contents *contents = live->contents;
+    const bool in_order = !FSTEP_COMPACT && slots_follow_groups(live->optimizer);
     fstep_record record = {0};
     ptrdiff_t strides[FSTEP_MAX_RANK];
     const fstep_slot *slot = live->optimizer->slots;
     for (const fstep_group *group = live->optimizer->groups; group; group = group->next) {
         if (!contents->weights_only) {
             describe_group(group, &record);
-            put_and_clear(writer, &record);
+            put_and_clear(writer, FSTEP_GROUP, &record);
         }
-        slot = live->in_order ? slot : live->optimizer->slots;
-        for (; slot && (slot->group == group || !live->in_order); slot = slot->next) {
+        slot = in_order ? slot : live->optimizer->slots;
+        for (; slot && (slot->group == group || !in_order); slot = slot->next) {
             if (slot->group == group) {
-                record.kind = FSTEP_PARAMETER;
                 record.tensor = fstep_slot_tensor(slot, strides);
                 if (!contents->weights_only) {
                     describe_state(live->optimizer, slot, &record);
                 }
-                put_and_clear(writer, &record);
+                put_and_clear(writer, FSTEP_PARAMETER, &record);
             }
         }
     }
     for (size_t width = 8; width; width /= 2) { /* the widest first, which keeps them aligned */
         for (size_t i = 0; i < contents->frozen_count; ++i) {
             if (fstep_dtype_width(contents->frozen[i].dtype) == width) {
-                record.kind = FSTEP_FROZEN;
                 record.tensor = contents->frozen[i];
-                put_and_clear(writer, &record);
+                put_and_clear(writer, FSTEP_FROZEN, &record);
             }
         }
     }
     for (size_t i = 0; i < contents->property_count; ++i) {
-        put_property(writer, &contents->properties[i], &record);
+        record.tensor = fstep_property_tensor(&contents->properties[i]);
+        put_and_clear(writer, FSTEP_PROPERTY, &record);
     }
 }
 
@@ -92,7 +85,7 @@ fstep_status fstep_save(const fstep_optimizer *optimizer, const fstep_contents *
     if (contents->weights_only) {
         summary = (fstep_summary){.max_grad_norm = -1};
     }
-    const live_source source = {optimizer, contents, slots_follow_groups(optimizer)};
+    const live_source source = {optimizer, contents};
     return fstep_write(&summary, walk_optimizer, &source, medium, size, error);
 }
 

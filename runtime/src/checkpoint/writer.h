@@ -11,28 +11,35 @@ typedef enum fstep_section {
     FSTEP_DATA
 } fstep_section;
 
-/* After the first failure every call does nothing, so only the last needs checking. */
-typedef struct fstep_writer {
+typedef struct fstep_writer fstep_writer;
+
+/* Must put the same records every time. */
+typedef void fstep_walk(const void *source, fstep_writer *writer);
+
+/* After the first fault every call does nothing, so only the last needs checking. */
+struct fstep_writer {
+    fstep_walk *walk;
+    const void *source;
     const fstep_medium *medium; /* NULL while bytes are only counted */
-    fstep_error *error;
-    fstep_status status;
+    fstep_reason fault;
+    const char *subject; /* of the fault */
     fstep_section section;
     fstep_dtype state_dtype;
     unsigned kernel;
-    uint32_t crc, record_count, group_count;
+    uint32_t crc;
+    size_t record_count, group_count;
     size_t capacity; /* of the buffer, in whole pages */
     size_t position; /* bytes put so far... */
     size_t buffered; /* ...and how many of them wait in the buffer */
     size_t summed;   /* of those, how many are in the CRC */
     size_t tensors_end;
-} fstep_writer;
+};
 
 /* output.c */
-void fstep_give_up(fstep_writer *writer, fstep_reason reason, const char *subject);
 void fstep_put(fstep_writer *writer, const void *data, size_t size);
 void fstep_put_strided(fstep_writer *writer, const fstep_part *part);
-void fstep_pad(fstep_writer *writer, char filler, size_t power_of_two);
-uint32_t fstep_end_crc(fstep_writer *writer); /* of all that was put since the last call */
+void fstep_pad(fstep_writer *writer, char filler); /* to a multiple of 8 bytes */
+uint32_t fstep_end_crc(fstep_writer *writer);      /* of all that was put since the last call */
 void fstep_finish(fstep_writer *writer);
 
 /* json.c: the manifest comes first, and the checksums last. */
@@ -41,8 +48,7 @@ void fstep_open_json(fstep_writer *writer, size_t manifest_bytes);
 void fstep_put_json(fstep_writer *writer, const fstep_record *record);
 void fstep_close_json(fstep_writer *writer);
 
-/* writer.c: `walk` must put the same records every time. */
-typedef void fstep_walk(const void *source, fstep_writer *writer);
+/* writer.c */
 void fstep_put_record(fstep_writer *writer, const fstep_record *record);
 fstep_status fstep_write(const fstep_summary *summary, fstep_walk *walk, const void *source,
                          const fstep_medium *medium, size_t *size, fstep_error *error);
