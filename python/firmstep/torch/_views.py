@@ -60,8 +60,8 @@ class Views:
             entry.pop(key, None)
         # torch's SGD counts no steps. Ours must for small state, whose rounding depends on them.
         if self.core.algorithm == "adamw" or state_dtype != "float32":
-            counter = torch.from_numpy(step)
-            if self._counter is not None and self._counter is entry.get("step"):
+            counter, still_shown = torch.from_numpy(step), entry.get("step") is self._counter
+            if still_shown and self._counter is not None:
                 self._counter.data = counter  # so that it goes on counting
             else:
                 entry["step"] = self._counter = counter
