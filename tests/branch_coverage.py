@@ -22,6 +22,12 @@ C_PROGRAMS = [
 ]
 INSTRUMENT = ["-fprofile-instr-generate", "-fcoverage-mapping"]
 
+HEADER = (ROOT / "runtime/include/firmstep.h").read_text()
+REASONS = re.findall(r"FSTEP_\w+", HEADER.split("enum fstep_reason")[1].split("}")[0])
+MAKES_ERROR = re.compile(
+    rf"(?<!fstep_status )(?<!void )fstep_(fail|give_up)\(|(return|[?:]) ({'|'.join(REASONS)})\b"
+)
+
 
 def run(*command, **environment):
     environment |= {"LLVM_PROFILE_FILE": f"{WORK}/%p-%m.profraw"}
@@ -42,8 +48,8 @@ def untaken_errors(file):
     """A segment is [line, column, count, ...], and lasts until the next."""
     path, segments = Path(file["filename"]), file["segments"]
     for number, line in enumerate(path.read_text().splitlines(), 1):
-        if call := re.search(r"(?<!fstep_status )(?<!void )fstep_(fail|give_up)\(", line):
-            at = bisect.bisect(segments, [number, call.end()]) - 1
+        for place in MAKES_ERROR.finditer(line):
+            at = bisect.bisect(segments, [number, place.end()]) - 1
             if segments[at][2] == 0:
                 yield f"{path.name}:{number}: {line.strip()}"
 
