@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from contextlib import contextmanager
 
 import numpy as np
 import onnx
@@ -21,6 +22,16 @@ TARGETS = {"mlp-100k": 2, "lora": 2}
 BATCH = np.ones((), np.float32)
 
 
+@contextmanager
+def without_stderr():
+    with open(os.dup(2), "w") as stderr, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+
+
 def write_artifacts(shapes: Shapes) -> None:
     """For the loss x + sum(tanh(w)), which gives each weight a gradient of its own."""
     random = np.random.default_rng(0)
@@ -37,7 +48,8 @@ def write_artifacts(shapes: Shapes) -> None:
     tensors = list(map(numpy_helper.from_array, weights, names))
     graph = helper.make_graph(nodes, "model", [x], [loss], tensors)
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
-    artifacts.generate_artifacts(model, names, optimizer=artifacts.OptimType.AdamW)
+    with without_stderr():  # it logs each graph pass, whatever severity is set
+        artifacts.generate_artifacts(model, names, optimizer=artifacts.OptimType.AdamW)
 
 
 def their_step(threads: int):

@@ -1,6 +1,7 @@
 """A training graph, run by ONNX Runtime, whose parameters and gradients are NumPy views."""
 
 import os
+import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from .._checkpoint.model import Checkpoint, Parameters
 from .._errors import InvalidArgument, InvalidExternalData
-from .._files import FilePath, expand
+from .._files import FilePath, expand, replacing
 from .._source import check_beside, opened
 from .._tensors import Array, as_array, as_input_of
 from . import _schema as schema
@@ -78,6 +79,7 @@ class Module:
         with tempfile.TemporaryDirectory() as folder:
             save_checkpoint(checkpoint, path := os.path.join(folder, "weights"))
             state = api.CheckpointState.load_checkpoint(path)
+            self._external = os.path.exists(path + schema.DATA_SUFFIX)
         try:
             self._engine = api.Module(self._path, state, self._eval_path, "cpu", session_options)
         except Exception as cause:  # its error classes share no other base
@@ -102,13 +104,26 @@ class Module:
         return self._run(batch, training=False)
 
     def export_for_inference(self, path: FilePath, outputs: Sequence[str]) -> None:
-        """Writes an ONNX model with the current weights that computes the named outputs."""
+        """Atomically writes an ONNX model of the named outputs, with the current weights."""
         self._need_eval_model("export_for_inference")
-        names = [outputs] if isinstance(outputs, str) else list(outputs)
+        path, names = expand(path), [outputs] if isinstance(outputs, str) else list(outputs)
+        if not self._external:
+            with replacing(path) as file, tempfile.NamedTemporaryFile() as draft:
+                self._export(draft.name, names)
+                shutil.copyfileobj(draft, file)
+        elif os.path.dirname(path) or any(map(os.path.lexists, (path, path + schema.DATA_SUFFIX))):
+            raise InvalidArgument(
+                f"cannot export to {path}: ONNX Runtime writes a model this large as two files, "
+                "in place and only in the current folder; give a new name with no folder"
+            )
+        else:
+            self._export(path, names)
+
+    def _export(self, path: str, names: list[str]) -> None:
         try:
-            self._engine.export_model_for_inferencing(expand(path), names)
+            self._engine.export_model_for_inferencing(path, names)
         except RuntimeError as cause:
-            raise InvalidArgument(f"cannot export {names} to {path}: {cause}") from cause
+            raise InvalidArgument(f"cannot export the outputs {names}: {cause}") from cause
 
     def _need_eval_model(self, method: str) -> None:
         if self._eval_path is None:

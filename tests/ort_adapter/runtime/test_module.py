@@ -1,6 +1,7 @@
 """firmstep.ort.Module over the real onnxruntime-training-cpu."""
 
 import gc
+import resource
 
 import numpy as np
 import onnx
@@ -165,6 +166,32 @@ def test_the_exported_model_has_the_trained_weights(module, tmp_path):
         hidden = np.maximum(X @ w["fc1.weight"].T + w["fc1.bias"], 0)
         (out,) = InferenceSession(tmp_path / "m.onnx").run(None, {"x": X})
         np.testing.assert_allclose(out, hidden @ w["fc2.weight"].T + w["fc2.bias"], atol=1e-5)
+
+
+def test_a_failed_export_leaves_the_old_model(module, tmp_path):
+    module.export_for_inference(path := tmp_path / "m.onnx", ["out"])
+    old = path.read_bytes()
+    with pytest.raises(firmstep.InvalidArgument, match="absent"):
+        module.export_for_inference(path, ["absent"])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))  # as on a full disk
+    try:
+        with pytest.raises(firmstep.Error):
+            module.export_for_inference(path, ["out"])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
+
+
+def test_a_model_with_external_data_is_exported_only_under_a_new_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(ort._save, "_MAX_INLINE_BYTES", 0)
+    module = ort.Module(TRAINING, INITIAL, EVAL)
+    module.export_for_inference("m.onnx", ["out"])
+    for path in ("m.onnx", tmp_path / "other.onnx"):
+        with pytest.raises(firmstep.InvalidArgument, match="a new name with no folder"):
+            module.export_for_inference(path, ["out"])
+    assert InferenceSession("m.onnx").run(None, {"x": X})[0].shape == (len(X), 3)
 
 
 def generate(graph, trainable, frozen, **options):
