@@ -115,8 +115,12 @@ def as_numbers(value: Any, what: str) -> Array:
 
 def as_input_of(dtype: np.dtype[Any], given: Array, what: str) -> Array:
     """A row-major copy for an engine. A float may be rounded, but a label must keep its value."""
-    with np.errstate(invalid="ignore"):
-        array = np.array(given, dtype, order="C")
+    try:
+        with np.errstate(invalid="ignore", over="raise"):
+            array = np.array(given, dtype, order="C")
+    except FloatingPointError:
+        largest = np.abs(given[np.isfinite(given)]).max()
+        raise InvalidArgument(f"{what} is {dtype}, which cannot hold {largest}") from None
     if dtype.kind != "f" and (lost := given[array != given]).size:
         raise InvalidArgument(f"{what} is {dtype}, which cannot hold {lost[0]}")
     return array

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,14 @@ def files(tmp_path_factory):
     np.savez_compressed(folder / "my data.npz", labels=Y.astype(float), features=X)
     np.savez(folder / "holes.npz", x=np.where(np.arange(205)[:, None] == 17, np.nan, X), y=Y)
     np.savez(folder / "void.npz", x=X * np.nan, y=Y)
+    np.savez(folder / "vast.npz", x=X * 1e300, y=Y)
+    np.savez(folder / "one.npz", x=X)
+    np.savez(folder / "foreign.npz", x=np.asfortranarray(X, ">f8"), y=Y.astype(">i4"))
     np.save(folder / "x.npy", X)
+    torch.save(batch, folder / "data.pt")
+    with zipfile.ZipFile(folder / "huge.npz", "w") as archive, archive.open("x.npy", "w") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (10**16, 6)}
+        np.lib.format.write_array_header_1_0(file, header)
     return folder
 
 
@@ -76,6 +84,7 @@ def test_options_reach_the_optimizer(capsys):
 def test_arrays_in_another_order_and_paths_as_typed(capsys, monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
     expected = train("m.pte data.npz --output expected.pte", capsys)
+    assert train("m.pte foreign.npz --optimizer AdamW", capsys)["losses"] == expected["losses"]
     assert main(["train", "~/m.pte", "~/my data.npz", "--checkpoint=~/my run"]) == 0
     assert "inputs: features, labels" in capsys.readouterr().err
     assert Path("m.trained.pte").read_bytes() == Path("expected.pte").read_bytes()
@@ -123,6 +132,10 @@ def test_killed_and_run_again_it_writes_the_same_model(capsys):
         ("data.npz data.npz", "data.npz is not an ExecuTorch .pte"),
         ("split.pte data.npz", "weights are in a .ptd"),
         ("m.pte x.npy", "x.npy is not a .npz"),
+        ("m.pte data.pt", "data.pt is not a .npz"),
+        ("m.pte huge.npz --inputs x x", "'x' in huge.npz is too large"),
+        ("m.pte vast.npz", "is float32, which cannot hold"),
+        ("m.pte one.npz", "gives x; save an array for each"),
         ("m.pte objects.npz", "'x' in objects.npz is not an array of numbers"),
         ("m.pte more.npz", "gives y, x_test, x; choose with --inputs"),
         ("m.pte more.npz --inputs x z", "has no 'z'"),
@@ -137,6 +150,7 @@ def test_killed_and_run_again_it_writes_the_same_model(capsys):
         ("m.pte data.npz --checkpoint data.npz", "data.npz"),
         ("m.pte data.npz --momentum 0.9", "needs --optimizer sgd"),
         ("m.pte data.npz --accumulate 0", "--accumulate must be"),
+        ("m.pte data.npz --schedule linear --warmup-steps 21", "whole run's 20 steps"),
         ("m.pte data.npz --lr nan", "lr must"),
     ],
 )

@@ -21,7 +21,7 @@ def read_inputs(
     names = names or _in_fitting_order(arrays, shapes)
     for index, (name, shape) in enumerate(zip(names, shapes, strict=True)):
         if not _fits(arrays[name], shape):
-            wanted = ", ".join(["rows", *map(str, shape[1:])])
+            wanted = ", ".join(["rows", *map(str, shape[1:])]) if shape[1:] else "rows,"
             raise InvalidArgument(
                 f"{name!r} in {path} has shape {arrays[name].shape}, "
                 f"but the model's input {index} needs ({wanted})"
@@ -35,18 +35,22 @@ def _read(path: str, names: list[str] | None, count: int) -> dict[str, Array]:
             archive = np.lib.npyio.NpzFile(file)
         except _DAMAGE as cause:
             raise InvalidExternalData(f"{path} is not a .npz from numpy.savez: {cause}") from None
+        if not any(member.endswith(".npy") for member in archive.zip.namelist()):
+            raise InvalidExternalData(f"{path} is not a .npz from numpy.savez: it has no arrays")
         names = names or archive.files
         if missing := [name for name in names if name not in archive.files]:
             raise InvalidArgument(f"{path} has no {missing[0]!r}, only {', '.join(archive.files)}")
         if len(names) != count:
+            advice = "choose with --inputs" if len(archive) >= count else "save an array for each"
             raise InvalidArgument(
-                f"the model takes {count} inputs, but {path} gives "
-                f"{', '.join(names) or 'none'}; choose with --inputs"
+                f"the model takes {count} inputs, but {path} gives {', '.join(names)}; {advice}"
             )
         arrays = {}
         for name in names:
             try:
                 array = archive[name]  # never unpickled, since that could run code
+            except MemoryError as cause:
+                raise InvalidExternalData(f"{name!r} in {path} is too large: {cause}") from None
             except _DAMAGE as cause:
                 raise InvalidExternalData(
                     f"{name!r} in {path} is not an array of numbers: {cause}"

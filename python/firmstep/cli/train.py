@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", help="a cap on the optimizer's memory, such as 64KiB")
     add("--state-dtype", choices=CODECS, default="float32")
     add("--epochs", type=int, default=1, help="in all, with those of earlier runs (default: 1)")
-    add("--optimizer", choices=["adamw", "sgd"], default="adamw")
+    add("--optimizer", type=str.lower, choices=["adamw", "sgd"], default="adamw")
     add("--lr", type=float, default=1e-3, help="default: 0.001")
     add("--weight-decay", type=float, help="default: 0.01 for adamw, 0 for sgd")
     add("--momentum", type=float, help="for sgd (default: 0)")
@@ -85,6 +85,8 @@ def _optimizer(args: argparse.Namespace, parameters: Any, batches: int) -> Optim
     settings = {name: value for name in names if (value := getattr(args, name)) is not None}
     steps_an_epoch = math.ceil(batches / at_least(1, "--accumulate", args.accumulate))
     total = at_least(1, "--epochs", args.epochs) * max(steps_an_epoch, 1)
+    if args.warmup_steps > total and args.schedule != "constant":
+        raise InvalidArgument(f"--warmup-steps is more than the whole run's {total:,} steps")
     schedule = _SCHEDULES[args.schedule](
         warmup_steps=args.warmup_steps, total_steps=0 if args.schedule == "constant" else total
     )
