@@ -3,6 +3,7 @@
 import copy
 import gc
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -125,6 +126,16 @@ def test_saved_weights_run_in_executorch_and_load_into_pytorch(model, files):
     assert theirs.forward_backward("forward", (X, LABELS))[0].item() == loss
     for name, gradient in gradients.items():
         np.testing.assert_array_equal(theirs.named_gradients()[name], gradient)
+
+
+@pytest.mark.parametrize("files", [["whole.pte"], ["split.pte", "split.ptd"]])
+def test_save_needs_no_compiler_yet_writes_what_it_would(model, files, monkeypatch):
+    module = Module(*files)
+    train(module)
+    expected = module._rebuilt(module.parameters | module.buffers, module._ptd)
+    monkeypatch.delattr(Module, "_rebuilt")
+    module.save("saved")
+    assert Path("saved").read_bytes() == expected
 
 
 @pytest.mark.parametrize("external", [False, True])

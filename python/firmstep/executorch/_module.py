@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._errors import InvalidArgument, InvalidExternalData
 from .._files import FilePath, expand, reading, replacing
 from .._tensors import as_input_of, as_numbers
-from ._facts import read_facts
+from ._facts import places_in_ptd, places_in_pte, read_facts
 from ._names import BUFFER_NAMES, EVALUATE, FIRST_GRADIENT, PARAMETER_NAMES, TRAIN
 from ._random import COUNTER
 
@@ -167,20 +167,32 @@ class Module:
 
     def save(self, path: FilePath) -> None:
         """Write the current weights for ExecuTorch: a .ptd if they came from one, else a .pte."""
-        from ._weights import Program  # importing ExecuTorch's compiler takes seconds
-
         if Path(expand(path)).suffix in {".pte", ".ptd"} - {self.weights_suffix}:
             raise InvalidArgument(
                 f"{self._path} keeps its weights in a {self.weights_suffix} file, not in {path}"
             )
-        program, weights = Program(self._pte[:]), {**self.parameters, **self.buffers}
-        if self._external and self._ptd is not None:
-            contents = program.ptd(weights, self._ptd[:])
-        else:
-            program.embed(weights)
-            contents = program.pte()
+        weights, ptd = {**self.parameters, **self.buffers}, self._ptd if self._external else None
+        if ptd:
+            places = places_in_ptd(ptd)
+        else:  # another exporter stores equal tensors once
+            places = places_in_pte(self._pte, weights) if EVALUATE in self._methods else {}
         with replacing(path) as file:
-            file.write(contents)
+            if weights.keys() <= places.keys():
+                file.write(ptd or self._pte)
+                for name, value in weights.items():
+                    file.seek(places[name])
+                    file.write(value.tobytes())
+            else:
+                file.write(self._rebuilt(weights, ptd))
+
+    def _rebuilt(self, weights: Arrays, ptd: mmap.mmap | None) -> bytes:
+        from ._weights import Program  # importing ExecuTorch's compiler takes seconds
+
+        program = Program(self._pte[:])
+        if ptd:
+            return program.ptd(weights, ptd[:])
+        program.embed(weights)
+        return program.pte()
 
     def copy_to(self, model: torch.nn.Module) -> None:
         """Load the current weights and running statistics into the model that was exported."""

@@ -1,6 +1,7 @@
 """Write a training program's weights into a .pte or a .ptd.
 
-Neither is patched in place: ExecuTorch stores equal tensors once, and training makes them differ.
+ExecuTorch stores equal tensors once, but training makes them differ. Here each gets its own bytes,
+which `Module.save` can then simply write over.
 """
 
 from collections.abc import Mapping
@@ -48,7 +49,7 @@ class Program:
         self._outputs(FIRST_GRADIENT)[0].int_val = outputs - 2 * parameters
 
     def embed(self, weights: Weights) -> None:
-        """Give each of these tensors its own initial value inside the .pte."""
+        """Give each of these tensors its own initial value in the .pte, after all the others."""
         self._detach(weights)
         for name, value in weights.items():
             self._tensors[name].data_buffer_idx = len(self._file.mutable_data)
