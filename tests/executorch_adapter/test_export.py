@@ -33,6 +33,8 @@ LAYERS = {
         IMAGES,
         [nn.Conv2d(2, 2, 1), nn.Upsample(scale_factor=2), nn.ZeroPad2d((1, -1, 2, 0))],
         [nn.Upsample(scale_factor=0.7, mode="bilinear"), nn.ReplicationPad2d((1, 0, 0, 2))],
+        [nn.Upsample((5, 13), mode="bicubic", align_corners=True)],
+        [nn.Upsample(scale_factor=(1.3, 0.7), mode="bicubic")],
     ),
     "activations": lambda: (
         SEQUENCES,
@@ -178,6 +180,12 @@ def test_refusals_name_the_cause(tmp_path, function, message):
     with pytest.raises(InvalidArgument, match=message):
         export(model, (torch.randn(3, 4), LABELS), tmp_path / "m.pte", xnnpack=False)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_layer_whose_operator_executorch_does_not_know_is_named(tmp_path):
+    model = Classifier(nn.EmbeddingBag(3, 4))
+    with pytest.raises(InvalidArgument, match=r"\(EmbeddingBag\): ExecuTorch has no kernel for"):
+        export(model, (LABELS.expand(3, 3), LABELS), tmp_path / "m.pte", xnnpack=False)
 
 
 def test_the_first_output_must_be_a_loss_and_weights_float32(tmp_path):

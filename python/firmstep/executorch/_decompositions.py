@@ -1,4 +1,4 @@
-"""Backward operators that ExecuTorch lacks or gets wrong, in terms of ones that it runs."""
+"""Operators that ExecuTorch lacks, gets wrong or runs slowly, in terms of others."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ._convolution import convolution, convolution_backward
 
 aten = torch.ops.aten
+
+Along = Callable[[Tensor, int], Tensor]
 
 
 def _max_pool_backward(grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
@@ -26,19 +29,19 @@ def _adaptive_max_pool(x: Tensor, size: list[int]) -> Any:
     return aten.max_pool2d_with_indices(x, (height, width))
 
 
-def _separable_backward(
-    grad: Tensor, shape: Sequence[int], along: Callable[[Tensor, int], Tensor]
-) -> Tensor:
-    """The gradient of a linear map that treats height (axis 0) and width (axis 1) separately.
+def _separable(x: Tensor, shape: Sequence[int], along: Along, backward: bool = True) -> Tensor:
+    """A linear map of images of this shape, or its gradient, as two matrix products.
 
-    `along(columns, axis)` applies that axis's map to a batch of one-pixel-wide images. Applied to
-    the identity it yields its own matrix, so no rule about padding or rounding is restated here.
+    `along(columns, axis)` is the map of the height (0) or the width (1), on one-pixel-wide images.
+    Applied to the identity it yields its own matrix, so no rule of padding or rounding is restated.
     """
-    height, width = (
-        along(torch.eye(size).view(size, 1, size, 1), axis).view(size, -1)
-        for axis, size in enumerate(shape[-2:])
-    )
-    return ((grad @ width.T).mT @ height.T).mT.contiguous()
+    for axis in (1, 0):
+        size = shape[axis - 2]
+        with _disable_current_modes():  # now, and not at every step
+            matrix = along(torch.eye(size).view(size, 1, size, 1), axis).view(size, -1)
+            matrix = matrix.T.contiguous() if backward else matrix
+        x = (x @ matrix).mT.contiguous()
+    return x
 
 
 def _avg_pool_backward(
@@ -58,34 +61,37 @@ def _avg_pool_backward(
             columns, (k, 1), (s, 1), (p, 0), ceil_mode, count_padding, share
         )
 
-    return _separable_backward(grad, x.shape, along)
+    return _separable(grad, x.shape, along)
 
 
 def _adaptive_avg_pool_backward(grad: Tensor, x: Tensor) -> Tensor:
     def along(columns: Tensor, axis: int) -> Any:
         return aten._adaptive_avg_pool2d(columns, (grad.shape[axis - 2], 1))
 
-    return _separable_backward(grad, x.shape, along)
+    return _separable(grad, x.shape, along)
+
+
+def _upsampling(upsample: Callable[..., Tensor], size: list[int], *rest: Any) -> Along:
+    align_corners = [value for value in rest if isinstance(value, bool)]
+    scales = [*rest[len(align_corners) :], None, None]
+    return lambda x, axis: upsample(x, (size[axis], 1), *align_corners, scales[axis], None)
 
 
 def _upsample_backward(upsample: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def backward(grad: Tensor, output_size: list[int], shape: list[int], *rest: Any) -> Tensor:
-        align_corners = [value for value in rest if isinstance(value, bool)]
-        scales = [*rest[len(align_corners) :], None, None]
+    return lambda grad, size, shape, *rest: _separable(
+        grad, shape, _upsampling(upsample, size, *rest)
+    )
 
-        def along(columns: Tensor, axis: int) -> Tensor:
-            return upsample(columns, (output_size[axis], 1), *align_corners, scales[axis], None)
 
-        return _separable_backward(grad, shape, along)
-
-    return backward
+def _bicubic(x: Tensor, *arguments: Any) -> Tensor:
+    return _separable(x, x.shape, _upsampling(aten.upsample_bicubic2d, *arguments), backward=False)
 
 
 def _replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
     def along(columns: Tensor, axis: int) -> Any:
         return aten.replication_pad2d(columns, [0, 0, *(padding[2:], padding[:2])[axis]])
 
-    return _separable_backward(grad, x.shape, along)
+    return _separable(grad, x.shape, along)
 
 
 def _constant_pad(x: Tensor, padding: list[int], value: float = 0) -> Any:
@@ -97,6 +103,16 @@ def _constant_pad(x: Tensor, padding: list[int], value: float = 0) -> Any:
         x = x.narrow(-axis, start, x.shape[-axis] - start + min(after, 0))
     rest = [max(amount, 0) for amount in padding]
     return aten.constant_pad_nd(x, rest, value) if any(rest) else x.clone()
+
+
+def _expand(x: Tensor, shape: list[int], **_: Any) -> Any:
+    """`@` expands its operands even if they have the shape, and ExecuTorch copies them slowly."""
+    return x.view(shape) if list(x.shape) == list(shape) else NotImplemented
+
+
+def _threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
+    """ReLU's. ExecuTorch's `where` takes twice as long if it must broadcast a zero."""
+    return torch.where(x <= threshold, grad.new_zeros(grad.shape), grad)
 
 
 def _unless_plain_2d(decomposition: Callable[..., Any], transposed: int) -> Callable[..., Any]:
@@ -125,7 +141,11 @@ def decompositions(xnnpack: bool) -> dict[Any, Callable[..., Any]]:
         aten._adaptive_avg_pool2d_backward.default: _adaptive_avg_pool_backward,
         aten.upsample_nearest2d_backward.default: _upsample_backward(aten.upsample_nearest2d),
         aten.upsample_bilinear2d_backward.default: _upsample_backward(aten.upsample_bilinear2d),
+        aten.upsample_bicubic2d_backward.default: _upsample_backward(aten.upsample_bicubic2d),
         aten.replication_pad2d_backward.default: _replication_pad_backward,
+        aten.threshold_backward.default: _threshold_backward,
+        aten.upsample_bicubic2d.default: _bicubic,
+        aten.expand.default: _expand,
         aten.constant_pad_nd.default: _constant_pad,
         aten.adaptive_max_pool2d.default: _adaptive_max_pool,
         aten.empty_like.default: lambda x, dtype=None, **_: x.new_zeros(x.shape, dtype=dtype),

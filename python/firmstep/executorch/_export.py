@@ -95,7 +95,8 @@ class _Exporter:
         try:
             program = Program(lower(train, evaluate, *tensors, xnnpack))
         except Exception as error:
-            raise _EngineFault(refusal(layers_using(str(error), layers), error)) from error
+            reason = str(error).replace("Missing out variants:", "ExecuTorch has no kernel for")
+            raise _EngineFault(refusal(layers_using(reason, layers), reason)) from error
         if missing := sorted(program.operators() - set(_get_operator_names())):
             reason = f"ExecuTorch has no kernel for {', '.join(missing)}"
             raise InvalidArgument(refusal(layers_using(reason, layers), reason))
