@@ -35,7 +35,7 @@ def _read(path: str, names: list[str] | None, count: int) -> dict[str, Array]:
             archive = np.lib.npyio.NpzFile(file)
         except _DAMAGE as cause:
             raise InvalidExternalData(f"{path} is not a .npz from numpy.savez: {cause}") from None
-        if not any(member.endswith(".npy") for member in archive.zip.namelist()):
+        if not any(member.endswith(".npy") for member in zipfile.ZipFile(file).namelist()):
             raise InvalidExternalData(f"{path} is not a .npz from numpy.savez: it has no arrays")
         names = names or archive.files
         if missing := [name for name in names if name not in archive.files]:
