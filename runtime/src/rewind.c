@@ -6,7 +6,8 @@ static bool is_below(const void *first, const void *second) {
 }
 
 fstep_mark fstep_get_mark(const fstep_optimizer *optimizer) {
-    return (fstep_mark){optimizer->arena.low, optimizer->arena.high};
+    unsigned char *before_step = optimizer->pending.mark; /* what lies past it may yet be aborted */
+    return (fstep_mark){before_step ? before_step : optimizer->arena.low, optimizer->arena.high};
 }
 
 void fstep_truncate(fstep_optimizer *optimizer, fstep_group **groups_end, fstep_slot **slots_end,
@@ -19,7 +20,8 @@ void fstep_truncate(fstep_optimizer *optimizer, fstep_group **groups_end, fstep_
     *(optimizer->groups_end = groups_end) = NULL;
     *(optimizer->slots_end = slots_end) = NULL;
     fstep_arena *arena = &optimizer->arena;
-    __builtin_memset(arena->high, 0, (size_t)(mark.high - arena->high)); /* leave no trace */
+    fstep_clear_state_since(optimizer, mark.low); /* leave no trace at either end */
+    __builtin_memset(arena->high, 0, (size_t)(mark.high - arena->high));
     arena->low = mark.low;
     arena->high = mark.high;
 }

@@ -149,7 +149,9 @@ static void rewinding_restores_every_record(void) {
         remember_world();
         OK(fstep_add_groups(optimizer, &second, 1, NULL));
         OK(fstep_allocate_state(optimizer, NULL));
-        OK(fstep_reserve_sums(optimizer, A, &(float *){NULL}, NULL));
+        float *sums;
+        OK(fstep_reserve_sums(optimizer, A, &sums, NULL));
+        sums[0] = 1;
         OK(fstep_set_slot_history(optimizer, fstep_find_slot(optimizer, "a"), 7, true, NULL));
         OK(fstep_rewind(optimizer, mark, NULL));
         CHECK(world_is_unchanged());
@@ -175,6 +177,19 @@ static void rewinding_keeps_what_is_older_and_takes_only_its_own_marks(void) {
     REFUSED(fstep_rewind(optimizer, mark, error), FSTEP_STEP_PENDING);
 }
 
+static void a_mark_leaves_out_what_a_pending_step_reserved(void) {
+    const fstep_config config = {.algorithm = fstep_adamw(), .defer_state = true};
+    fstep_optimizer *optimizer =
+        create_sized(config, usual_group(config.algorithm), sizeof world.arena);
+    remember_world();
+    OK(fstep_prepare(optimizer, gradients, 1, NULL, NULL));
+    const fstep_mark mark = fstep_get_mark(optimizer);
+    fstep_abort(optimizer);
+    OK(fstep_allocate_state_for(optimizer, gradients + 1, 1, NULL));
+    OK(fstep_rewind(optimizer, mark, NULL));
+    CHECK(world_is_unchanged());
+}
+
 void test_arena(void) {
     const fstep_algorithm *adamw = fstep_adamw(), *sgd = fstep_sgd();
     fstep_group_spec momentum = usual_group(sgd);
@@ -190,4 +205,5 @@ void test_arena(void) {
     only_the_lent_part_of_the_arena_may_hold_gradients();
     rewinding_restores_every_record();
     rewinding_keeps_what_is_older_and_takes_only_its_own_marks();
+    a_mark_leaves_out_what_a_pending_step_reserved();
 }

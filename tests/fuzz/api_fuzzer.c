@@ -29,6 +29,7 @@ static unsigned char *arena, arena_before[LARGEST_ARENA];
 static size_t arena_size;
 static fstep_optimizer *optimizer;
 static fstep_error error;
+static fstep_mark mark;
 static bool pending;
 
 static size_t take(void) { return input < input_end ? *input++ : 0; }
@@ -126,7 +127,7 @@ static fstep_status call_something(const fstep_algorithm *algorithm) {
     static batch prepared; /* which must outlive the call */
     batch b;
     fstep_status status = FSTEP_OK;
-    switch (take() % 12) {
+    switch (take() % 14) {
     case 0: {
         fstep_group_spec spec = {.hyper = take_hyper(algorithm), .tensors = b.tensors};
         spec.count = take_batch(&b)->count;
@@ -174,6 +175,11 @@ static fstep_status call_something(const fstep_algorithm *algorithm) {
     }
     case 10:
         return fstep_reserve_sums(optimizer, take(), &(float *){NULL}, &error);
+    case 11:
+        mark = optimizer ? fstep_get_mark(optimizer) : mark;
+        return FSTEP_OK;
+    case 12:
+        return fstep_rewind(optimizer, mark, &error);
     default: { /* the caller writes a gradient, but never one that is prepared */
         const size_t at = 4 * take();
         const float value = (float)take_number();
@@ -190,6 +196,9 @@ static void check_after_success(void) {
         fstep_slot_info info;
         fstep_inspect_slot(optimizer, slot, &info);
         assert(fstep_find_slot(optimizer, info.name) == slot);
+        const unsigned char *state = info.moments[0];
+        assert(pending || !state ||
+               state + info.moment_count * info.moment_bytes <= fstep_get_mark(optimizer).low);
         if (info.count && (uintptr_t)info.data - (uintptr_t)cells < sizeof cells) {
             memcpy(cells_before + (info.data - cells), info.data, info.count * sizeof(float));
         }
@@ -218,6 +227,7 @@ static void play(const uint8_t *data, size_t size, fstep_backend backend) {
     }
     optimizer = NULL; /* the calls must also refuse that */
     pending = false;
+    mark = (fstep_mark){NULL, NULL};
     fstep_create(&config, NULL, 0, arena, arena_size, &optimizer, NULL);
     while (input < input_end) {
         memcpy(arena_before, arena, arena_size);
