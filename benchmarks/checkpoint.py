@@ -93,7 +93,7 @@ def compare(name: str, shapes: Shapes, folder: Path) -> list[list[str]]:
     for job, (call, rivals) in jobs.items():
         memory, times = extra_memory(call), race({job: call, **rivals}, rounds=3)
         for rival in rivals:
-            gain = ratio(times[rival], times[job], 2 if job in ("save", "load") else 1)
+            gain = ratio(times[rival], times[job], 2)
             rows.append(
                 [label, job, duration(times[job]), rival, duration(times[rival]), gain, memory]
             )

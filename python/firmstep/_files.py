@@ -9,14 +9,32 @@ import zlib
 from collections.abc import Iterator
 from typing import BinaryIO
 
-from ._errors import AccessFailed, InvalidArgument, NotFound
+from ._errors import AccessFailed, InvalidArgument, InvalidExternalData, NotFound
 
 FilePath = str | os.PathLike[str]
+
+_LFS_POINTER = b"version https://git-lfs"
+_MISTAKES = {
+    b"PK\3\4": "a zip archive, as from torch.save or numpy.savez, and neither a checkpoint nor "
+    "safetensors; save its tensors with the safetensors library",
+    b"\x1f\x8b\x08": "compressed with gzip; unpack it first",
+    b"<!DOCTYPE html": "a web page; download the raw file",
+    b"<!doctype html": "a web page; download the raw file",
+}
+OPENING_BYTES = max(map(len, _MISTAKES))
+
+
+def mistaken_file(opening: bytes) -> str | None:
+    """What a file is instead of a model or a checkpoint, if its first bytes tell."""
+    known = (what for start, what in _MISTAKES.items() if opening.startswith(start))
+    return next(known, None) if opening else "empty"
 
 
 def expand(path: FilePath) -> str:
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise InvalidArgument(f"a file's path must be text or a Path, not {path!r}")
+    if path == "":
+        raise InvalidArgument("a file's path must not be empty")
     return os.path.expanduser(os.fsdecode(path))
 
 
@@ -41,6 +59,8 @@ def reading(path: FilePath) -> Iterator[BinaryIO]:
     with _explained("read", path):
         _check_regular(os.stat(path))  # opening a pipe would wait for good
         with open(path, "rb") as file:
+            if os.pread(file.fileno(), len(_LFS_POINTER), 0) == _LFS_POINTER:
+                raise InvalidExternalData(f"{path} is a Git LFS pointer; run `git lfs pull`")
             yield file
 
 
@@ -57,9 +77,12 @@ def replacing(path: FilePath) -> Iterator[BinaryIO]:
             raise OSError("it names a folder")
         target = os.path.realpath(path)
         folder, name = os.path.split(target)
-        if not os.path.exists(folder):
-            raise OSError(errno.ENOENT, f"the folder {folder} does not exist")
+        for needed in (folder, os.path.dirname(path) or "."):  # which differ for "absent/../name"
+            if not os.path.exists(needed):
+                raise OSError(errno.ENOENT, f"the folder {needed} does not exist")
         old = _replaceable(target)
+        if not os.access(folder, os.W_OK):
+            raise OSError(f"the folder {folder} is read-only")
         directory = os.open(folder, os.O_RDONLY)
         stack.callback(os.close, directory)
         # Always the same name, so that the next save clears away what a killed one left.

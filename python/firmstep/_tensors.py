@@ -36,7 +36,8 @@ _SHOWS_LAYOUT = (lib.FSTEP_BAD_DTYPE, lib.FSTEP_SHAPE_MISMATCH)
 
 
 def dtype_name(dtype: np.dtype[Any]) -> str:
-    return "bfloat16" if dtype == BFLOAT16 else dtype.name
+    """A type that NumPy lacks is a record with one field, which is named after it."""
+    return dtype.names[0] if dtype.names else dtype.name
 
 
 def named(tensors: Tensors, role: str, first_index: int = 0) -> list[tuple[str, Any]]:

@@ -1,8 +1,12 @@
 """`firmstep inspect` and `firmstep convert`."""
 
+import gzip
 import json
 import os
 import struct
+import subprocess
+import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -92,8 +96,7 @@ def test_bad_files_give_clean_errors(opt, cli, command):
     assert cli(command, 1)["error"] == "NotFound"
     good = Path("run.fstep").read_bytes()
     for data, message in [
-        (b"", "neither"),
-        (b"PK\3\4 and so on", "neither"),
+        (b"some text", "neither"),
         (good[:-1], "truncated"),
         (good[:-20] + b"?" + good[-19:], "checksum"),
         (struct.pack("<Q", 2**31) + b"{}", "the limit"),
@@ -106,7 +109,7 @@ def test_bad_files_give_clean_errors(opt, cli, command):
         ("F32", [2], 4, "damaged"),
         ("F32", [0, 2**70], 0, "absurd"),
         ("F32", [-1], 4, "no valid"),
-        ("F4", [8], 4, "cannot read"),
+        ("F1", [32], 4, "cannot read"),
     ]:
         fields = {"dtype": dtype, "shape": shape, "data_offsets": [0, end]}
         write_safetensors("bad", {"w": fields}, b"1234")
@@ -170,7 +173,42 @@ def test_what_plain_weights_blur_is_said(opt, cli):
     assert [any(word in note for note in notes) for word in ("frozen", "text")] == [True, True]
 
 
-def test_a_file_from_torch_save_is_named(opt, cli):
-    Path("model.pt").write_bytes(b"PK\3\4 and so on")
-    for command in ("inspect", "plan"):
-        assert "torch.save" in cli(f"{command} model.pt", 1)["message"]
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "is empty"),
+        (b"PK\3\4 and so on", "torch.save"),
+        (gzip.compress(b"weights"), "gzip"),
+        (b"<!DOCTYPE html><title>404</title>", "web page"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 9\n", "git lfs pull"),
+    ],
+    ids=range(5),
+)
+def test_files_that_people_take_for_weights_are_named(opt, cli, data, message):
+    Path("model").write_bytes(data)
+    for command in ("inspect model", "plan model", "convert model out.fstep"):
+        assert message in cli(command, 1)["message"]
+    for load in (opt.load, partial(opt.load, weights_only=True), firmstep.load_checkpoint):
+        with refused(opt, firmstep.InvalidExternalData, message):
+            load("model")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"), [("F8_E4M3", 8), ("F6_E3M2", 6), ("F4", 4), ("C64", 64)]
+)
+def test_types_that_cannot_be_loaded_are_still_listed(opt, cli, dtype, size):
+    header = {"w": {"dtype": dtype, "shape": [2, 4], "data_offsets": [0, size]}}
+    write_safetensors("model", header, bytes(size))
+    assert deserialize(Path("model").read_bytes())  # the library agrees on the size
+    assert cli("inspect model")["frozen"] == {"w": {"dtype": dtype.lower(), "shape": [2, 4]}}
+    assert f"'w' as '{dtype}'" in cli("convert model out.fstep", 1)["message"]
+    write_safetensors("model", header, bytes(size - 1))
+    assert "truncated" in cli("inspect model", 1)["message"]
+
+
+def test_a_reader_that_stops_early_causes_no_traceback(opt):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "firmstep", "inspect", "run.fstep"]
+    with open(writer, "wb") as pipe:
+        assert subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE).stderr == b""

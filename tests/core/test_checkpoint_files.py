@@ -154,6 +154,8 @@ def test_paths_that_are_no_files(tmp_path):
     for call in (opt.save, opt.load):
         for path, error, message in [
             (tmp_path / "absent/file", firmstep.NotFound, "absent"),
+            (tmp_path / "absent/../file", firmstep.NotFound, "absent"),
+            ("", firmstep.InvalidArgument, "must not be empty"),
             (tmp_path, firmstep.AccessFailed, "it is a folder"),
             (tmp_path / "pipe", firmstep.AccessFailed, "it is not a file"),
             (3, firmstep.InvalidArgument, "path"),
@@ -161,6 +163,15 @@ def test_paths_that_are_no_files(tmp_path):
             with refused(opt, error, message):
                 call(path)
     assert os.listdir(tmp_path) == ["pipe"]
+
+
+def test_a_read_only_file_or_folder_is_named(path, monkeypatch):
+    for locked, message in [(path, "it is read-only"), (path.parent, "the folder .* is read-only")]:
+        # The tests may run as root, whom no permission stops.
+        monkeypatch.setattr(os, "access", lambda name, _, locked=locked: name != str(locked))
+        with pytest.raises(firmstep.AccessFailed, match=message):
+            trained(steps=4).save(path)
+    assert step_in(path) == 3
 
 
 def test_save_load_and_restore_need_little_memory(path):

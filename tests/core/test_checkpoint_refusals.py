@@ -35,7 +35,7 @@ def test_every_truncation_and_bit_flip(path):
                 with pytest.raises(InvalidExternalData, match=r"corrupt|truncated|not a firmstep"):
                     opt.load(path)
             os.pwrite(file.fileno(), bytes([byte]), at)
-        for size in reversed(range(len(good))):
+        for size in reversed(range(1, len(good))):
             file.truncate(size)
             with pytest.raises(InvalidExternalData, match=r"run\.fstep is truncated"):
                 opt.load(path)

@@ -181,9 +181,10 @@ def test_the_weights_are_not_read(plan, tmp_path, start):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "is not a safetensors, ONNX or checkpoint file"),
+        (b"", "is empty"),
+        (b"some text", "is not a safetensors, ONNX or checkpoint file"),
         (b"PK\x03\x04" + bytes(60), "is a zip archive"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "is not a safetensors"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (safetensors_header({"w": {}})[:-1], "is truncated"),
         (safetensors_header({"w": {}})[:-1] + b"]", "is not JSON"),
         (header_for([-1]), "'w' has no valid"),

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._errors import InvalidArgument, InvalidExternalData, MemoryAllocationFailed, text
 from .._files import FilePath, reading
-from .._tensors import Array, as_array, dtype_name
+from .._tensors import Array, dtype_name
 from ..lowlevel import ffi, lib
 from .extras import Contents, frozen_arrays, property_arrays, property_value
 from .media import THE_FILE, Medium, Save, allocate, call, refusal, save_to_array, save_to_file
@@ -132,11 +132,12 @@ def _destinations(
         elif name in missing:
             missing.remove(name)
             if not given[name].flags.writeable:
-                if not _same(given[name], origin.values_of(listed)):
+                if not _same(given.pop(name), origin.values_of(listed)):
                     raise InvalidArgument(
                         f"frozen tensor {name!r} is read-only, and differs in {origin.name}"
                     )
-                given[name] = allocate(listed.dtype, listed.shape, origin.name)
+                if kind == lib.FSTEP_PARAMETER:  # which the core will not pass over
+                    given[name] = allocate(listed.dtype, listed.shape, origin.name)
         elif kind == lib.FSTEP_FROZEN and name not in opt.params:
             adopted[name] = allocate(listed.dtype, listed.shape, origin.name)
     if missing:
@@ -162,10 +163,8 @@ def _explain(opt: Optimizer, origin: Reader | Records, error: Any) -> Exception:
         return failure
     saved = origin.outline()
     if error.reason == lib.FSTEP_OTHER_SHAPE:
-        there = as_array(
-            {**saved.params, **frozen_arrays(saved.frozen)}[subject], "tensor", subject
-        )
-        here = {**opt.params, **frozen_arrays(opt.frozen)}[subject]
+        sides: list[Checkpoint | Optimizer] = [saved, opt]
+        there, here = (frozen_arrays({**s.params, **s.frozen})[subject] for s in sides)
         theirs, ours = dtype_name(there.dtype), dtype_name(here.dtype)
         detail = f"{theirs} {there.shape}, not {ours} {here.shape}"
         if theirs.endswith("float16") and ours == "float32":

@@ -21,6 +21,10 @@ DTYPES = {
     **{f"F{bits}": np.dtype(f"f{bits // 8}") for bits in (16, 32, 64)},
     **{f"{k.upper()}{bits}": np.dtype(f"{k}{bits // 8}") for k in "iu" for bits in (8, 16, 32, 64)},
 }
+#: The bits of the other types of safetensors. These can be listed, but not loaded.
+_OPAQUE = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6, "C64": 64} | dict.fromkeys(
+    ["F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ"], 8
+)
 _METADATA = "__metadata__"
 _OUR_OPENING = b'{"__firmstep__.manifest"'
 _OUR_TENSORS = {"__firmstep__.manifest", "__firmstep__.checksums"}
@@ -81,6 +85,23 @@ def widen(array: Array) -> Array:
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
+def _tensor(source: Source, listed: Listed, values: bool) -> Array:
+    name, code, shape, begin, end = listed
+    if code in DTYPES:
+        dtype, bits = DTYPES[code], 8 * DTYPES[code].itemsize
+    elif code in _OPAQUE and not values:
+        dtype, bits = np.dtype([(code.lower(), np.uint8)]), _OPAQUE[code]
+    else:
+        raise Malformed(f"holds {name!r} as {code!r}, which firmstep cannot read")
+    try:
+        outline = placeholder(begin, dtype, shape)
+    except (ValueError, OverflowError):
+        raise Malformed(f"is damaged: {name!r} has an absurd shape") from None
+    if outline.size * bits != 8 * (end - begin) or end > source.size:
+        raise Malformed(f"is truncated or damaged: {name!r} is not where its header says")
+    return source.array(begin, shape, dtype, values) if code in DTYPES else outline
+
+
 def load_weights(path: str, *, values: bool = True) -> Checkpoint:
     """Float32 tensors become parameters, the others frozen, and the metadata properties."""
     found = Checkpoint()
@@ -88,17 +109,9 @@ def load_weights(path: str, *, values: bool = True) -> Checkpoint:
         metadata, tensors = read_header(source)
         if isinstance(metadata, dict):
             found.properties = {k: v for k, v in metadata.items() if k and isinstance(v, str)}
-        for name, dtype, shape, begin, end in tensors:
-            if dtype not in DTYPES:
-                raise Malformed(f"holds {name!r} as {dtype!r}, which firmstep cannot read")
-            try:
-                array = placeholder(begin, DTYPES[dtype], shape)
-            except (ValueError, OverflowError):
-                raise Malformed(f"is damaged: {name!r} has an absurd shape") from None
-            if array.nbytes != end - begin or end > source.size:
-                raise Malformed(f"is truncated or damaged: {name!r} is not where its header says")
-            array = source.array(begin, shape, array.dtype, values)
-            (found.params if dtype == "F32" else found.frozen)[name] = array
+        for listed in tensors:
+            array = _tensor(source, listed, values)
+            (found.params if listed.dtype == "F32" else found.frozen)[listed.name] = array
     return found
 
 

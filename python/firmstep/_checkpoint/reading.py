@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import InvalidArgument
-from .._files import FilePath, reading
+from .._errors import InvalidArgument, InvalidExternalData
+from .._files import OPENING_BYTES, FilePath, mistaken_file, reading
 from .._settings import ALGORITHMS, CODECS, key_of, read_setting
 from .._tensors import DTYPES, Array
 from ..lowlevel import ffi, lib
@@ -74,7 +74,13 @@ class Reader:
         self.medium = medium
         self.name = medium.name
         self.cdata = ffi.new("fstep_reader *")
-        call(lib.fstep_open_checkpoint, self.cdata, medium.cdata, name=medium.name)
+        try:
+            call(lib.fstep_open_checkpoint, self.cdata, medium.cdata, name=self.name)
+        except InvalidExternalData:
+            opening = medium.read(0, np.uint8, (min(OPENING_BYTES, medium.cdata.size),))
+            if what := mistaken_file(opening.tobytes()):
+                raise InvalidExternalData(f"{self.name} is {what}") from None
+            raise
         if extra := medium.cdata.size - self.cdata.size:
             raise medium.damaged(f"it has {extra:,} bytes after its end")
         self._record = self.cdata.record
@@ -106,7 +112,7 @@ class Reader:
         call(lib.fstep_read_record, self.cdata, name=self.name)
 
     def outline(self) -> Checkpoint:
-        return Reader(self.medium).checkpoint(placeholder)
+        return Reader(self.medium).checkpoint(placeholder)  # afresh, since this one has moved on
 
     def _kinds(self) -> Iterator[int]:
         """Moves from record to record."""
@@ -115,7 +121,7 @@ class Reader:
             if self._record.kind == lib.FSTEP_END:
                 return
             yield self._record.kind
-        raise refusal(error, self.medium.name)
+        raise refusal(error, self.name)
 
     def _record_name(self) -> str:
         try:

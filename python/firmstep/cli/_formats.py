@@ -9,6 +9,7 @@ from .._checkpoint.model import Checkpoint
 from .._checkpoint.plain import is_plain, is_safetensors, load_weights, save_weights
 from .._checkpoint.reading import load_checkpoint, load_without_moments, outline_checkpoint
 from .._checkpoint.records import save_checkpoint
+from .._files import OPENING_BYTES, mistaken_file
 from .._source import Malformed, Source, opened
 from ..ort import _load
 from ..ort._flatbuffer import identifier
@@ -60,11 +61,10 @@ def recognise(source: Source) -> str | None:
 
 
 def refuse_archive(source: Source) -> None:
-    if source.peek(0, min(4, source.size)) == b"PK\3\4":
-        raise Malformed(
-            "is a zip archive, as from torch.save or numpy.savez, and neither a checkpoint nor "
-            "safetensors; save its tensors with the safetensors library"
-        )
+    """And the other files that people take for a model."""
+    what = mistaken_file(source.peek(0, min(OPENING_BYTES, source.size)))
+    if what and not is_safetensors(source):  # whose length may spell anything
+        raise Malformed(f"is {what}")
 
 
 def format_of(path: str) -> str:

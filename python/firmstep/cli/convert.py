@@ -13,7 +13,7 @@ from .._errors import InvalidArgument
 from .._files import expand
 from .._settings import CODECS
 from .._source import opened
-from .._tensors import dtype_name
+from .._tensors import dtype_name, format_name
 from ._formats import FORMATS, format_of, recognise
 
 _BY_EXTENSION = {".safetensors": "safetensors", ".ckpt": "ort", ".ort": "ort"}
@@ -104,5 +104,6 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
         FORMATS[target].save(checkpoint, args.output)
     notes += [*_notes(checkpoint, source, target), *dict.fromkeys(str(w.message) for w in losses)]
     data = {"input": args.input, "output": args.output, "from": source, "to": target}
-    line = f"{args.input} ({FORMATS[source].title}) -> {args.output} ({FORMATS[target].title})"
+    ends = (args.input, source), (args.output, target)
+    line = " -> ".join(f"{format_name(path)} ({FORMATS[kind].title})" for path, kind in ends)
     return {**data, "notes": notes}, "\n".join([line, *(f"note: {note}" for note in notes)])

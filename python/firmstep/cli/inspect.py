@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
         "frozen": _tensor_data(checkpoint.frozen, checkpoint.nominal),
         "properties": {name: _plain(value) for name, value in checkpoint.properties.items()},
     }
-    title = f"{args.file}: {FORMATS[kind].title}, {format_size(size)}"
+    title = f"{format_name(args.file)}: {FORMATS[kind].title}, {format_size(size)}"
     title += ", checksums correct" * (kind == "firmstep") + ", nominal" * checkpoint.nominal
     return data, "\n".join([title, *_lines(checkpoint)])
 
