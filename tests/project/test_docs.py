@@ -1,22 +1,102 @@
+"""The manual's samples run, and its other commands and its links name things that exist."""
+
+import os
 import re
+import shlex
+from pathlib import Path
 
+import numpy as np
+import onnx
 import pytest
+from safetensors.numpy import save_file
 
-from support.pages import ROOT, run_samples, samples
+from firmstep.cli import main
+from support.pages import ROOT, blocks, run_samples, runnable
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # ONNX Runtime's page runs in that runtime's own environment, under `make test-ort`.
-RUNNABLE = [page for page in PAGES if samples(page) and page.name != "onnxruntime.md"]
+RUNNABLE = [
+    page
+    for page in PAGES
+    if any(runnable(language, text) for language, text, _ in blocks(page))
+    and page.name != "onnxruntime.md"
+]
+INLINE_COMMAND = r"`((?:firmstep|make|pip|[\w./-]*(?:python|pytest|\.sh)) [^`]+)`"
+
+
+def zeros(shapes):
+    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+
+
+@pytest.fixture
+def readers_folder(tmp_path):
+    """The checkout's sources, and the models that the pages take the reader to have."""
+    for name in ("runtime", "tests", "examples"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    layers = {"hidden.weight": (64, 64), "hidden.bias": 64, "output.weight": (10, 64)}
+    save_file(zeros(layers), tmp_path / "model.safetensors")
+    for shard, name in enumerate(("q.weight", "q.lora_A.weight")):
+        save_file(zeros({name: (8, 64)}), tmp_path / f"model-{shard}.safetensors")
+    norm = zeros({"bn.weight": 8, "bn.running_mean": 8})
+    tensors = list(map(onnx.numpy_helper.from_array, norm.values(), norm))
+    graph = onnx.helper.make_graph([], "resnet", [], [], tensors)
+    onnx.save(onnx.helper.make_model(graph), tmp_path / "resnet.onnx")
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
+def test_the_samples_of_a_page_run_in_order(page, readers_folder):
+    run_samples(page, readers_folder)
+
+
+def assert_has(text, pattern, names):
+    missing = [n for n in names if not re.search(pattern.format(re.escape(n)), text, re.MULTILINE)]
+    assert not missing
+
+
+def check_command(words, folder, capsys):
+    options = [word for word in words if word.startswith("--")]
+    word = r"(?<![\w-]){}(?![\w-])"
+    match words:
+        case ["make", *targets]:
+            assert_has((folder / "Makefile").read_text(), "^{}:", targets)
+        case ["pip", "install", *requirements]:
+            extras = re.findall(r"\.\[(.*?)\]", " ".join(requirements))
+            assert_has((ROOT / "pyproject.toml").read_text(), "^{} = ", extras)
+            tested = [name for name in requirements if not name.startswith(".")]
+            assert_has((ROOT / "Makefile").read_text(), word, tested)
+        case ["sudo", "apt-get", "install", *packages]:
+            assert_has((ROOT / ".ci/run").read_text(), word, packages)
+        case ["firmstep", command, *_]:
+            with pytest.raises(SystemExit, match="0"):
+                main([command, "--help"])
+            assert_has(capsys.readouterr().out, word, options)
+        case [program, *arguments] if program.endswith(("python", "pytest")):
+            script = next(name for name in arguments if name.endswith(".py"))
+            assert_has(Path(os.path.normpath(folder / script)).read_text(), word, options)
+        case [program] if program.startswith("./"):  # built in the folder below its source
+            assert (folder.parent / f"{program}.cpp").exists()
+        case [program, *_]:
+            assert os.access(folder / program, os.X_OK), f"no test knows the command {words}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_that_are_not_run_name_what_exists(page, capsys):
+    scripts = [text for kind, text, _ in blocks(page) if kind == "sh" and not runnable(kind, text)]
+    prose = " ".join(page.read_text().split("```")[::2]).replace("\n", " ")
+    for script in scripts + re.findall(INLINE_COMMAND, prose):
+        folder = ROOT
+        for command in re.split(r"\n|&&", script.strip()):
+            words = shlex.split(command, comments=True)
+            if words[0] == "cd":
+                folder /= words[1]
+            else:
+                check_command(words, folder, capsys)
 
 
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-@pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
-def test_the_samples_of_a_page_run_in_order(page, tmp_path):
-    run_samples(page, tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
