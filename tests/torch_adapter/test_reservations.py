@@ -56,6 +56,7 @@ def bad_rate(opt):
 
 
 def bad_state(opt):
+    params_of(opt)[2].requires_grad_(True)  # or nobody would look at its state
     opt.state[params_of(opt)[2]] = {"momentum_buffer": torch.ones(1), "exp_avg": torch.ones(1)}
 
 
@@ -71,6 +72,7 @@ def refuse_a_step_then_go_on(twins, edit, spoil):
             ours.step()
         assert ours.memory.used == before[2]
     ours.param_groups[1]["lr"] = twins.theirs.param_groups[1]["lr"]
+    params_of(ours)[2].requires_grad_(params_of(twins.theirs)[2].requires_grad)
     ours.state.pop(params_of(ours)[2], None)
     assert_same(snapshot(ours), before)
     twins.train()
@@ -84,8 +86,6 @@ def refuse_a_step_then_go_on(twins, edit, spoil):
 )
 @pytest.mark.parametrize(("kind", "edit"), [("AdamW", unfreeze), ("SGD", turn_momentum_on)])
 def test_a_refused_step(kind, edit, spoil, steps_before, options):
-    if spoil is bad_state:
-        kind, edit = "AdamW", unfreeze  # nobody looks at the state of a frozen parameter
     twins = Twins(kind, SHAPES, last_is_frozen, options())
     twins.train(steps_before)
     refuse_a_step_then_go_on(twins, edit, spoil)
@@ -97,6 +97,12 @@ def test_a_refused_step(kind, edit, spoil, steps_before, options):
 def test_a_refused_step_that_took_a_new_arena(options, steps_before):
     twins = Twins("AdamW", SHAPES, last_is_frozen, OPTIONS[options]())
     twins.train(steps_before)
+    refuse_a_step_then_go_on(twins, unfreeze_and_rearrange, nan_gradient)
+
+
+def test_state_reserved_on_request_outlasts_such_a_step():
+    twins = Twins("AdamW", SHAPES, last_is_frozen, OPTIONS["deferred"]())
+    twins.ours.allocate_state()
     refuse_a_step_then_go_on(twins, unfreeze_and_rearrange, nan_gradient)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not, itemgetter
+from types import NoneType
 from typing import Any
 
 import torch
@@ -116,17 +117,17 @@ class Binding:
         self._outline = list(map(_outline_of, groups))
 
     def _follow_settings(self, groups: list[ParamGroup]) -> None:
-        for link, group in zip(self._links, groups, strict=True):
-            link.follow(group)
+        for index, link in enumerate(self._links):
+            link.follow(groups[index])
 
     # ---- Stepping ----
 
     def gradients(self) -> tuple[list[int], list[Tensor]]:
         """The members that have a gradient, and those gradients."""
         gradients = list(map(_grad_of, self._parameters))
-        present = list(map(is_not, gradients, repeat(None)))
-        if all(present):
+        if NoneType not in map(type, gradients):
             return self._everyone, gradients
+        present = list(map(is_not, gradients, repeat(None)))
         return list(compress(self._everyone, present)), list(compress(gradients, present))
 
     def describe(self, chosen: list[int], gradients: list[Tensor]) -> TensorTable:

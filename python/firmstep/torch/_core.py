@@ -22,7 +22,6 @@ class Core(_optimizer.Optimizer):
     def __init__(self, groups: list[dict[str, Any]], options: Mapping[str, Any]) -> None:
         super().__init__(groups, {}, **options)
         self.moments = self._algorithm.moments
-        self.moment_keys = [*self.moments, *(f"{key}_int8" for key in self.moments)]
         self._info = ffi.new("fstep_slot_info *")
         self._start, self._size = address_of(self._handle.arena), self._handle.arena.size
         # While a state dict holds a view of this, no other optimizer is let into the same `arena=`.

@@ -173,22 +173,28 @@ class Roster:
         if has_history or not self._capped:
             self._build(settings, wanted)
         else:  # there is nothing to carry over, so the old core can make way first
-            self._undo = partial(self._rebuild, *self._contents())
-            self._rebuild(settings, wanted)
+            self._undo = self._recipe()
+            self._rebuild(settings, wanted, [])
 
-    def _contents(self) -> tuple[list[ParamGroup], list[list[_Wanted]]]:
-        """What would build this core again."""
-        held: dict[Group, list[_Wanted]] = {home: [] for home in self.core.groups}
-        for one in self._members.values():
-            held[one.group].append(_Wanted(one.parameter, one.name, self.core.params[one.name]))
-        return [settings_of(self.algorithm, home.settings) for home in held], list(held.values())
+    def _recipe(self) -> Callable[[], None]:
+        """Builds this core again, and does not hold on to it."""
+        core, members = self.core, self._members.values()
+        held: dict[Group, list[_Wanted]] = {home: [] for home in core.groups}
+        for one in members:
+            held[one.group].append(_Wanted(one.parameter, one.name, core.params[one.name]))
+        settings = [settings_of(self.algorithm, home.settings) for home in held]
+        reserved = [one.name for one in members if core.locate(one.name, one.group)[1]]
+        return partial(self._rebuild, settings, list(held.values()), reserved)
 
-    def _rebuild(self, settings: list[ParamGroup], wanted: list[list[_Wanted]]) -> None:
+    def _rebuild(
+        self, settings: list[ParamGroup], wanted: list[list[_Wanted]], reserved: list[str]
+    ) -> None:
         self._members = {}
         if hasattr(self, "core"):
             self.core.vacate()
             del self.core
         self._build(settings, wanted)
+        self.core.allocate_state_for(reserved)
 
     def _build(self, settings: list[ParamGroup], wanted: list[list[_Wanted]]) -> None:
         specs = _specs(settings, wanted, set())

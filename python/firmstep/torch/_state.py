@@ -23,6 +23,7 @@ from ._views import Views
 State = MutableMapping[Tensor, Any]
 
 _ADAMW_KEYS = ("step", "exp_avg", "exp_avg_sq")
+_ONE = np.ones((), np.float32)  # adds in half the time of a plain 1
 
 
 class Arrival(NamedTuple):
@@ -132,7 +133,7 @@ class LiveState:
     def count_step(self, core: Core, stepped: list[int], state: State) -> None:
         """As in torch, a parameter's entry appears with its first step."""
         if len(stepped) == len(self._members):
-            self._steps += 1
+            self._steps += _ONE
         else:
             self._steps[stepped] += 1
         self._seen_steps = self._steps.tobytes()

@@ -29,8 +29,9 @@ def _pack_entry(
 ) -> dict[str, Any]:
     if state_dtype is None and f"{keys[0]}_int8" not in entry:  # nothing to convert or mark
         return dict(entry)
-    packed = {k: v for k, v in entry.items() if str(k).removesuffix("_int8") not in keys}
+    packed = dict(entry)
     for moment in moments_of(parameter, keys):
+        moment.remove_from(packed)
         if (tensor := moment.find(entry)) is None:
             continue
         chosen = state_dtype or state_dtype_of(tensor)

@@ -56,8 +56,8 @@ class Views:
         if state_dtype == "int8":
             entry = entry if isinstance(entry, Int8Entry) else Int8Entry(entry)
             entry.moments = moments
-        for key in self.core.moment_keys if entry else ():
-            entry.pop(key, None)
+        for moment in moments if entry else ():
+            moment.remove_from(entry)
         # torch's SGD counts no steps. Ours must for small state, whose rounding depends on them.
         if self.core.algorithm == "adamw" or state_dtype != "float32":
             counter, still_shown = torch.from_numpy(step), entry.get("step") is self._counter
