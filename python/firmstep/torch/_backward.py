@@ -11,7 +11,7 @@ from torch._C._autograd import _saved_tensors_hooks_disable
 from .._errors import InvalidArgument, InvalidState
 from .._optimizer import StepInfo
 from ._binding import Binding
-from ._graph import Node, Readers, feeders_of, is_sealed
+from ._graph import Node, Readers, feeders_of, feeders_of_tied_weights, is_sealed
 from ._ranks import Ranks
 from ._settings import ParamGroup
 from ._state import State
@@ -23,7 +23,6 @@ class PerTensorBackward:
     def __init__(self, loss: Tensor, wait_for_recomputation: bool) -> None:
         self._loss = loss
         self._wait_for_recomputation = wait_for_recomputation
-        self._held: list[int] = []  # their gradients are complete, but they may yet be read
         self._steps: dict[int, StepInfo] = {}
 
     def __call__(self) -> Tensor:
@@ -56,17 +55,18 @@ class PerTensorBackward:
         parameters: list[Any] = [member.parameter for member in binding.members]
         feeders = feeders_of(self._loss)
         readers = Readers(feeders, parameters, self._wait_for_recomputation)
+        held: set[int] = set()  # their gradients are complete, but they may yet be read
 
         def step_or_hold(index: int, _: object = None) -> None:
             if readers.may_read(index):
-                self._held.append(index)
+                held.add(index)
             else:
+                held.discard(index)
                 self._step_one(binding, index)
 
         def after(node: Node, *_: object) -> None:
             if readers.strike_off(node):
-                held, self._held = self._held, []
-                for index in held:
+                for index in sorted(held):
                     step_or_hold(index)
 
         with ExitStack() as stack:
@@ -78,9 +78,8 @@ class PerTensorBackward:
                 keep(node.register_hook(partial(after, node)))
                 if is_sealed(node) and self._wait_for_recomputation:
                     keep(node.register_prehook(self._forbid_late_recomputation))
-            for leaf, nodes in feeders.items():
-                for node in nodes if len(nodes) > 1 and hasattr(leaf, "variable") else ():
-                    keep(node.register_hook(_without_view_history))
+            for node in feeders_of_tied_weights(feeders):
+                keep(node.register_hook(_without_view_history))
             self._loss.backward()  # type: ignore[no-untyped-call]
         for index in range(len(parameters)):  # gradients left by earlier passes
             self._step_one(binding, index)

@@ -34,18 +34,25 @@ def feeders_of(loss: Tensor) -> dict[Node, list[Node]]:
     return feeders
 
 
+def feeders_of_tied_weights(feeders: dict[Node, list[Node]]) -> Iterator[Node]:
+    for leaf, nodes in feeders.items():
+        if len(nodes) > 1 and hasattr(leaf, "variable"):
+            yield from nodes
+
+
 class Readers:
     """The nodes that have yet to run and may read a weight.
 
     A weight's gradient waits only for the nodes that add to it. One that got the weight through
-    `detach()` or `.data` may run later, and so may the recomputation of a checkpoint.
+    `detach()` or `.data` may run later, and so may the recomputation of a checkpoint. Unless
+    `wary`, the user's own code is trusted to read no such weight.
     """
 
-    def __init__(self, nodes: Iterable[Node], parameters: list[Tensor], recompute: bool) -> None:
+    def __init__(self, nodes: Iterable[Node], parameters: list[Tensor], wary: bool) -> None:
         self._parameters = parameters
         extents = sorted((*_extent(p), index) for index, p in enumerate(parameters) if p.numel())
         self._starts, self._ends, self._indices = ([one[i] for one in extents] for i in range(3))
-        ignored = set() if recompute else {_ANY}
+        ignored = set() if wary else {_ANY}
         self.nodes = {node: read for node in nodes if (read := self._read_by(node) - ignored)}
         self._counts = Counter(index for read in self.nodes.values() for index in read)
 

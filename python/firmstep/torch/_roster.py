@@ -11,7 +11,7 @@ from torch import Tensor
 from .._errors import InvalidArgument, MemoryAllocationFailed
 from .._group import Group
 from .._optimizer import Memory
-from .._plan import does_not_fit, plan
+from .._plan import plan
 from .._settings import ALGORITHMS
 from .._sizes import format_shortfall
 from .._tensors import Array, address_of
@@ -163,14 +163,10 @@ class Roster:
     def _replace(
         self, settings: list[ParamGroup], wanted: list[list[_Wanted]], why: str, has_history: bool
     ) -> None:
-        if has_history and self.options.get("arena") is not None:
-            raise InvalidArgument(
-                f"{why}, and state cannot be rearranged inside arena=; "
-                "make a new optimizer and load this one's state_dict()"
-            )
-        if self._capped:
-            self._check_fit(_specs(settings, wanted, set()), why, has_history)
-        if has_history or not self._capped:
+        if not self._capped:
+            self._build(settings, wanted)
+        elif has_history:
+            self._check_room_for_both(_specs(settings, wanted, set()), why)
             self._build(settings, wanted)
         else:  # there is nothing to carry over, so the old core can make way first
             self._undo = self._recipe()
@@ -205,22 +201,17 @@ class Roster:
         self.core, self._room, self._members = core, room, {}
         self._enrol(specs, wanted, list(core.groups))
 
-    def _check_fit(self, specs: list[ParamGroup], why: str, beside_old: bool) -> None:
+    def _check_room_for_both(self, specs: list[ParamGroup], why: str) -> None:
+        advice = "undo the change, or make a new optimizer and load this one's state_dict()"
+        if self.options.get("arena") is not None:
+            raise InvalidArgument(f"{why}, and state cannot be rearranged inside arena=; {advice}")
         used, budget = self.core.memory
-        need = plan(specs, self.core.algorithm, state_dtype=self.core.state_dtype)
-        if not beside_old:
-            deferred = need.state_bytes if self.options.get("defer_state") else 0
-            if (required := need.nbytes - deferred) > budget:
-                raise does_not_fit(need, required, budget)
-        elif (required := used + need.nbytes) > budget:
+        required = used + plan(specs, self.core.algorithm, state_dtype=self.core.state_dtype).nbytes
+        if required > budget:
             needed, available = format_shortfall(required, budget)
-            raise MemoryAllocationFailed(
-                f"{why}, so the state must be copied, which needs {needed} for a moment but the "
-                f"budget is {available}; undo the change, or make a new optimizer and load this "
-                "one's state_dict()",
-                required,
-                budget,
-            )
+            problem = f"which needs {needed} for a moment but the budget is {available}"
+            message = f"{why}, so the state must be copied, {problem}; {advice}"
+            raise MemoryAllocationFailed(message, required, budget)
 
     def _enrol(
         self, specs: list[ParamGroup], wanted: list[list[_Wanted]], homes: list[Group]
