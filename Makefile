@@ -8,7 +8,7 @@ C_FILES = $(shell git ls-files '*.c' '*.h' '*.inc' '*.cpp' '*.hpp')
 
 BENCHMARKS := numpy_step c_api everything_else small_state
 BENCHMARKS += torch_step torch_state torch_training
-BENCHMARKS += executorch_step session_overhead
+BENCHMARKS += executorch_step session_overhead command_line
 BENCHMARKS += checkpoint
 
 .PHONY: demo test test-all test-ort lint bench firmware clean

@@ -1,4 +1,4 @@
-"""firmstep's AdamW step, with its checks, against ONNX Runtime's. Run it in .venv-ort."""
+"""firmstep's checked AdamW step and its checkpoints against ONNX Runtime's. Run it in .venv-ort."""
 
 import os
 import tempfile
@@ -52,15 +52,15 @@ def write_artifacts(shapes: Shapes) -> None:
         artifacts.generate_artifacts(model, names, optimizer=artifacts.OptimType.AdamW)
 
 
-def their_step(threads: int):
+def their_optimizer(threads: int):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads  # 0 is its default
     state = api.CheckpointState.load_checkpoint("checkpoint")
     module = api.Module("training_model.onnx", state, session_options=options)
     module(BATCH)
     optimizer = api.Optimizer("optimizer_model.onnx", module)
-    optimizer.module = module  # which owns the gradients
-    return optimizer.step
+    optimizer.module, optimizer.state = module, state  # which own the gradients and the weights
+    return optimizer
 
 
 def our_step(threads: int | None):
@@ -72,10 +72,10 @@ def our_step(threads: int | None):
     return optimizer.step
 
 
-def row(name: str) -> list[str]:
-    write_artifacts(MODELS[name])
-    contenders = {"theirs": their_step(0), "theirs alone": their_step(1)}
-    times = race({**contenders, "ours": our_step(None), "ours alone": our_step(1)})
+def step_row(name: str) -> list[str]:
+    contenders = {"theirs": their_optimizer(0), "theirs alone": their_optimizer(1)}
+    steps = {key: optimizer.step for key, optimizer in contenders.items()}
+    times = race({**steps, "ours": our_step(None), "ours alone": our_step(1)})
     theirs = min(times[key] for key in contenders)
     return [
         name,
@@ -87,10 +87,48 @@ def row(name: str) -> list[str]:
     ]
 
 
+def checkpoint_row(name: str) -> list[str]:
+    """Weights and moments. Our save is atomic and synced, and ONNX Runtime's is neither."""
+    optimizer = their_optimizer(0)
+    optimizer.step()
+
+    def their_save(sync: bool) -> None:
+        api.CheckpointState.save_checkpoint(optimizer.state, "theirs", include_optimizer_state=True)
+        if sync:
+            with open("theirs") as file:
+                os.fsync(file)
+
+    their_save(sync=True)
+    checkpoint = firmstep.ort.load_checkpoint("theirs")
+    times = race(
+        {
+            "their load": lambda: api.CheckpointState.load_checkpoint("theirs"),
+            "load": lambda: firmstep.ort.load_checkpoint("theirs"),
+            "their save": lambda: their_save(sync=False),
+            "their save, synced": lambda: their_save(sync=True),
+            "save": lambda: firmstep.ort.save_checkpoint(checkpoint, "ours"),
+        }
+    )
+    return [
+        name,
+        duration(times["load"]),
+        ratio(times["their load"], times["load"]),
+        duration(times["save"]),
+        ratio(times["their save"], times["save"]),
+        ratio(times["their save, synced"], times["save"]),
+    ]
+
+
 if __name__ == "__main__":
     onnxruntime.set_default_logger_severity(3)
+    steps, checkpoints = [], []
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        rows = [row(name) for name in MODELS]
+        for name, shapes in MODELS.items():
+            write_artifacts(shapes)
+            steps.append(step_row(name))
+            checkpoints.append(checkpoint_row(name))
     header = ["Model", "Weights", "Their AdamW", "Ours", "Gain", "One thread each"]
-    print_table("Against ONNX Runtime's AdamW", header, rows)
+    print_table("Against ONNX Runtime's AdamW", header, steps)
+    header = ["Model", "Our load", "Gain", "Our save", "Gain", "Gain if theirs is synced"]
+    print_table("Against ONNX Runtime's checkpoints", header, checkpoints)
