@@ -8,6 +8,8 @@ from typing import Any
 
 from .._source import MAX_FILE_BYTES, Malformed, Source
 
+_MAX_SLOTS = 16  # more than any of our schemas has
+
 
 def identifier(source: Source) -> bytes:
     return source.peek(4, 4) if source.size >= 8 else b""
@@ -33,11 +35,12 @@ class Table:
     def __init__(self, source: Source, start: int) -> None:
         self.source = source
         self._start = start
-        self._vtable = start - int.from_bytes(source.read(start, 4), "little", signed=True)
-        self._slots = _unpack(source, "H", self._vtable) // 2 - 2
+        vtable = start - int.from_bytes(source.read(start, 4), "little", signed=True)
+        count = min(_unpack(source, "H", vtable) // 2, 2 + _MAX_SLOTS)  # two sizes come first
+        self._offsets = struct.unpack(f"<{count}H", source.peek(vtable, 2 * count))[2:]
 
     def _field(self, slot: int) -> int | None:
-        offset = slot < self._slots and _unpack(self.source, "H", self._vtable + 4 + 2 * slot)
+        offset = slot < len(self._offsets) and self._offsets[slot]
         return self._start + offset if offset else None
 
     def scalar(self, slot: int, code: str, default: int = 0) -> Any:

@@ -1,6 +1,7 @@
 """Reads ONNX Runtime's checkpoints."""
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -110,7 +111,7 @@ class _Reader:
             return np.empty(0, dtype)
         shape = table.integers(Tensor.DIMS, f"dimensions for {name!r}", lib.FSTEP_MAX_RANK)
         extent = math.prod(filter(None, shape)) * dtype.itemsize  # NumPy minds it even if empty
-        if min(shape, default=0) < 0 or extent > np.iinfo(np.intp).max:
+        if min(shape, default=0) < 0 or extent > sys.maxsize:
             raise Malformed(f"gives {name!r} the impossible shape {shape}")
         offset = table.scalar(Tensor.EXTERNAL_OFFSET, "q", -1)
         if offset >= 0:
