@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from .._checkpoint.model import Checkpoint, Parameters
 from .._errors import InvalidArgument, InvalidExternalData
 from .._files import FilePath, expand, replacing
 from .._source import check_beside, opened
-from .._tensors import Array, as_array, as_input_of
+from .._tensors import Array, as_array, as_input_of, as_numbers
 from . import _schema as schema
 from ._graph import Graph, Input, read_graph, trained_inputs
 from ._load import load_checkpoint
@@ -181,10 +180,10 @@ def _match(path: str, graph: Graph, weights: Mapping[str, Any]) -> Checkpoint:
 
 
 def _as_input(name: str, wanted: Input, value: ArrayLike) -> Array:
-    array = np.asarray(value)
+    array = as_numbers(value, f"input {name!r}")
     dtype = schema.DTYPES.get(wanted.data_type)
     # This also mends the byte order, which ONNX Runtime would ignore.
-    if dtype is not None and array.dtype != dtype and np.can_cast(array.dtype, dtype, "same_kind"):
+    if dtype is not None and array.dtype != dtype:
         array = as_input_of(dtype, array, f"input {name!r}")
     if not _accepts(wanted, array):
         raise InvalidArgument(_mismatch(f"input {name!r}", wanted, array))

@@ -99,6 +99,7 @@ def test_a_nominal_checkpoint_gives_way_to_the_weights():
     "batch",
     [
         (X.astype(np.float64), Y.astype(np.int32)),
+        (X, Y.astype(np.float64)),
         (X.astype(">f4"), Y.astype(">i8")),
         (X.tolist(), Y.tolist()),
         (np.asfortranarray(X), np.repeat(Y, 2)[::2]),
@@ -113,7 +114,8 @@ def test_batches_as_people_have_them(module, batch):
     [
         ((X,), r"takes 2 inputs, \['x', 'labels'\], not 1"),
         ((X[:, :3], Y), r"input 'x' must be float32 of shape \(None, 8\)"),
-        ((X, Y / 2), "input 'labels' must be int64"),
+        ((X, Y / 2), "input 'labels' is int64, which cannot hold"),
+        (([[1], [2, 3]], Y), "input 'x' must be an array of numbers"),
         ((X, np.full(Y.shape, 2**64 - 1, np.uint64)), "input 'labels' is int64, which cannot hold"),
         ((X[:0], Y[:0]), "empty batch"),
         ((X, Y[:3]), "shape of logit and label does not match"),
