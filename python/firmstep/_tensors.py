@@ -111,6 +111,8 @@ def as_numbers(value: Any, what: str) -> Array:
         raise InvalidArgument(
             f"{what} must be an array of numbers, not {type(value).__name__} of {array.dtype}"
         )
+    if isinstance(value, np.ndarray) and hasattr(value, "mask") and value.mask.any():
+        raise InvalidArgument(f"{what} has masked values; fill them or drop their rows")
     return array
 
 

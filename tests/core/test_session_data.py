@@ -76,6 +76,7 @@ def test_float64_data_is_named_as_the_cause():
         ((), {}, "one length"),
         ((iter(X), Y), {}, "data 0 must be an array"),
         ((X, np.ma.masked_less(Y, 0)), {}, "data 1 has masked values"),
+        (([(X, np.ma.masked_less(Y, 0))],), {}, "item 1 of a batch has masked values"),
         ((X[:7], Y[:7]), {}, "7 rows .* too few"),
         ((X, Y), {"batch_size": 4}, "batches of 8"),
         ((X, Y), {"batch_size": 0}, "batch_size"),

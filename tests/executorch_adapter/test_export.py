@@ -92,6 +92,8 @@ def test_tied_frozen_unused_and_summed_parameters(tmp_path):
     for value in module.parameters.values():
         value *= 1.5
     assert_matches_eager(module, model, torch.randn(2, 4))
+    module.save(tmp_path / "m.pte")
+    np.testing.assert_equal(dict(Module(tmp_path / "m.pte").parameters), dict(module.parameters))
 
 
 class Writer(nn.Module):

@@ -37,8 +37,6 @@ class Rows:
         self, data: Sequence[Any], size: int | None, fixed_size: int | None, seed: int | None
     ) -> None:
         self._arrays = [as_numbers(value, f"data {index}") for index, value in enumerate(data)]
-        if masked := [index for index, value in enumerate(data) if np.ma.is_masked(value)]:
-            raise InvalidArgument(f"data {masked[0]} has masked values; fill them or drop the rows")
         lengths = [len(array) if array.ndim else 0 for array in self._arrays]
         if len(set(lengths)) != 1:
             raise InvalidArgument(f"the data must be arrays of one length, not of {lengths}")
