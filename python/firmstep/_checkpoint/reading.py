@@ -34,14 +34,7 @@ def load_checkpoint(path: FilePath) -> Checkpoint:
 def load_without_moments(path: FilePath) -> Checkpoint:
     """Verifies the whole file in one pass, and keeps only placeholders for the moments."""
     with reading(path) as file:
-        medium = Medium.of_file(file)
-        found = Reader(medium).checkpoint(placeholder)
-        for kind, name, values in Reader(medium).verified_tensors():
-            if kind == lib.FSTEP_PROPERTY:
-                found.properties[name] = property_value(values)
-            else:
-                (found.frozen if kind == lib.FSTEP_FROZEN else found.params)[name] = values
-    return found
+        return Reader(Medium.of_file(file)).checkpoint(placeholder, read_weights=True)
 
 
 def outline_checkpoint(path: FilePath, *, verify: bool = False) -> Checkpoint:
@@ -101,16 +94,6 @@ class Reader:
         """Reads the tensor that `tensors` gave last."""
         return self.medium.read(self.cdata.offsets[0], listed.dtype, listed.shape)
 
-    def verified_tensors(self) -> Iterator[tuple[int, str, Array]]:
-        """Each with its values, which are known to be right only once the last has been given."""
-        kinds = lib.FSTEP_PARAMETER, lib.FSTEP_FROZEN, lib.FSTEP_PROPERTY
-        for kind, name, listed in self.tensors(kinds):
-            values = allocate(listed.dtype, listed.shape, self.name)
-            self._record.tensor.data = ffi.from_buffer(values)
-            call(lib.fstep_read_record, self.cdata, name=self.name)
-            yield kind, name, values
-        call(lib.fstep_read_record, self.cdata, name=self.name)
-
     def outline(self) -> Checkpoint:
         return Reader(self.medium).checkpoint(placeholder)  # afresh, since this one has moved on
 
@@ -137,7 +120,17 @@ class Reader:
         except ValueError:  # an empty tensor, with other axes that NumPy finds too long
             raise self.medium.damaged(f"{self._record_name()!r} has an absurd shape") from None
 
-    def checkpoint(self, array_at: ArrayAt) -> Checkpoint:
+    def _read_record(self, offset: int, dtype: Any, shape: tuple[int, ...]) -> Array:
+        """Its values. They and its moments go into the checksum, and its name is overwritten."""
+        values = allocate(dtype, shape, self.name)
+        self._record.tensor.data = ffi.from_buffer(values)
+        call(lib.fstep_read_record, self.cdata, name=self.name)
+        return values
+
+    def checkpoint(self, array_at: ArrayAt, *, read_weights: bool = False) -> Checkpoint:
+        """`read_weights` verifies the data, and leaves only the moments to `array_at`."""
+        weights_at = self._read_record if read_weights else array_at
+        property_at = self._read_record if read_weights else self.medium.read
         norm = self.cdata.summary.max_grad_norm
         found = Checkpoint(
             algorithm=self.algorithm,
@@ -149,15 +142,17 @@ class Reader:
             if kind == lib.FSTEP_GROUP:
                 found.groups.append(self._group(name or f"group{len(found.groups)}"))
             elif kind == lib.FSTEP_PROPERTY:
-                found.properties[name] = property_value(self._values(self.medium.read))
+                found.properties[name] = property_value(self._values(property_at))
             elif name in found.params or name in found.frozen:
                 raise self.medium.damaged(f"it holds {name!r} twice")
             elif kind == lib.FSTEP_FROZEN:
-                found.frozen[name] = self._values(array_at)
+                found.frozen[name] = self._values(weights_at)
             else:
-                found.params[name] = values = self._values(array_at)
+                found.params[name] = values = self._values(weights_at)
                 if found.groups:
-                    found.groups[-1].state[name] = self._state(values, array_at)
+                    found.groups[-1].state[name] = self._state(name, values, array_at)
+        if read_weights:  # at the end, this compares the checksums
+            call(lib.fstep_read_record, self.cdata, name=self.name)
         return found
 
     def _group(self, name: str) -> GroupRecord:
@@ -173,13 +168,13 @@ class Reader:
             group.settings = {k: read_setting(hyper, k) for k in algorithm.settings if k != "lr"}
         return group
 
-    def _state(self, values: Array, array_at: ArrayAt) -> dict[str, Any]:
+    def _state(self, name: str, values: Array, array_at: ArrayAt) -> dict[str, Any]:
         record = self._record
         state: dict[str, Any] = {"step": record.step}
         algorithm = self.algorithm or ("sgd" if record.moment_count == 1 else "adamw")
         keys = ALGORITHMS[algorithm].moments[: record.moment_count]
         if len(keys) < record.moment_count:
-            raise self.medium.damaged(f"{self._record_name()!r} has too many moments")
+            raise self.medium.damaged(f"{name!r} has too many moments")
         if self.algorithm == "sgd" and not record.warm:  # as in torch, no momentum yet
             return state
         dtype, shape = values.dtype, values.shape
