@@ -22,21 +22,26 @@ def _system_refuses(nbytes: int, what: str, cause: Exception) -> MemoryAllocatio
     return MemoryAllocationFailed(f"{what} has no room for {format_size(nbytes)}: {cause}", nbytes)
 
 
+def address_space(size: int) -> mmap.mmap:
+    """It costs no memory until it is touched."""
+    try:
+        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except (OSError, OverflowError) as cause:
+        raise _system_refuses(size, "the system", cause) from None
+
+
 def private_arena(budget: int, planned: int) -> Array:
-    """Address space for the whole budget. Only the part that gets used costs memory."""
+    """Room for the whole budget. Of a large one, only the part that gets used costs memory."""
     if budget <= _SMALL:
         return np.zeros(budget, np.uint8)
     physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
     size = min(budget, max(planned, physical))
-    try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as cause:
-        raise _system_refuses(size, "the system", cause) from None
+    memory = address_space(size)
     # Huge pages speed up a large step. They stop at the plan's end, so as to add nothing to it.
     if huge := min(planned, size) // _HUGE_PAGE * _HUGE_PAGE:
         with contextlib.suppress(AttributeError, OSError):  # not every system has them
             memory.madvise(mmap.MADV_HUGEPAGE, 0, huge)
-    return np.frombuffer(memory, np.uint8, size)
+    return np.frombuffer(memory, np.uint8)
 
 
 def borrowed_arena(buffer: Any) -> Array:

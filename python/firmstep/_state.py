@@ -1,7 +1,7 @@
 """Views of each parameter's step count and moments."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,17 +11,6 @@ from ._tensors import Array, encode_name
 from .lowlevel import ffi, lib
 
 _FASTEST = next(iter(BACKENDS.values()))  # named, because asking the CPU again is slow
-
-
-class Stored(NamedTuple):
-    """A parameter's state as the arena holds it."""
-
-    slot: Any
-    step: int
-    warm: bool
-    shape: tuple[int, ...]
-    moments: dict[str, Array]
-    """Live and writable: float32 in the parameter's shape and layout, or else encoded bytes."""
 
 
 def decode_moment(codec: Any, index: int, encoded: Array, shape: tuple[int, ...]) -> Array:
@@ -50,34 +39,23 @@ class State(Mapping[str, dict[str, Any]]):
         self._algorithm = algorithm
         self._params = params
 
-    def stored(self, name: str) -> Stored:
-        if name not in self._params:
-            raise KeyError(name)
-        info = ffi.new("fstep_slot_info *")
-        with self._handle.lock:
-            slot = lib.fstep_find_slot(self._handle.cdata, encode_name(name))
-            lib.fstep_inspect_slot(self._handle.cdata, slot, info)
-        shape, strides = tuple(info.sizes[0 : info.rank]), tuple(info.strides[0 : info.rank])
-        moments = {}
-        for index, key in enumerate(self._algorithm.moments[: info.moment_count]):
-            moments[key] = self._handle.bytes_at(info.moments[index], info.moment_bytes)
-            if self._codec == lib.fstep_float32_state():
-                moments[key] = np.ndarray(shape, np.float32, moments[key], strides=strides)
-        return Stored(slot, info.step, info.warm, shape, moments)
-
-    @property
-    def _codec(self) -> Any:
-        return lib.fstep_get_config(self._handle.cdata).state
-
     def __getitem__(self, name: str | int) -> dict[str, Any]:
-        with self._handle.lock:
-            stored = self.stored(str(name))
-            state: dict[str, Any] = {"step": stored.step}
-            for index, (key, moment) in enumerate(stored.moments.items()):
-                if moment.dtype != np.float32:
-                    moment = decode_moment(self._codec, index, moment, stored.shape)
-                moment.flags.writeable = False
-                state[key] = moment
+        if name not in self:
+            raise KeyError(name)
+        handle, info = self._handle, ffi.new("fstep_slot_info *")
+        with handle.lock:
+            slot = lib.fstep_find_slot(handle.cdata, encode_name(str(name)))
+            lib.fstep_inspect_slot(handle.cdata, slot, info)
+            codec = lib.fstep_get_config(handle.cdata).state
+            shape, strides = tuple(info.sizes[0 : info.rank]), tuple(info.strides[0 : info.rank])
+            state: dict[str, Any] = {"step": info.step}
+            for index, key in enumerate(self._algorithm.moments[: info.moment_count]):
+                memory = handle.bytes_at(info.moments[index], info.moment_bytes)
+                if codec == lib.fstep_float32_state():
+                    state[key] = np.ndarray(shape, np.float32, memory, strides=strides)
+                else:
+                    state[key] = decode_moment(codec, index, memory, shape)
+                state[key].flags.writeable = False
         return state
 
     def __contains__(self, name: object) -> bool:

@@ -96,7 +96,8 @@ def test_bias_correction_late_in_a_run(steps_taken):
     reference, opt = Reference(AdamW, params, lr=0.1), AdamW(params, lr=0.1)
     reference.state["w"]["step"] = steps_taken
     set_history = firmstep.lowlevel.lib.fstep_set_slot_history
-    opt._handle.call(set_history, opt.state.stored("w").slot, steps_taken, True)
+    slot = firmstep.lowlevel.lib.fstep_find_slot(opt._handle.cdata, b"w")
+    opt._handle.call(set_history, slot, steps_taken, True)
     opt.step(gradients)
     reference.step(gradients)
     reference.assert_matches(opt, 2e-7)

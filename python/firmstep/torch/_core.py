@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .. import _optimizer
-from .._arena import private_arena
+from .._arena import address_space
 from .._errors import Error, NonFiniteGradient
 from .._group import Group
 from .._specs import GroupSpecs
@@ -73,7 +73,7 @@ class Core(_optimizer.Optimizer):
     def park(self, name: str) -> None:
         """Lets go of a tensor's memory, for addresses that nothing else has and nothing touches."""
         if (array := self._params[name]).size:
-            nowhere = private_arena(array.nbytes, 0)
+            nowhere = address_space(array.nbytes)
             self.move(name, np.ndarray(array.shape, array.dtype, nowhere, strides=array.strides))
 
     def holds(self, address: int) -> bool:
