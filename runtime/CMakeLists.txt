@@ -32,7 +32,7 @@ if(FIRMSTEP_HOST)
     target_include_directories(firmstep_host PUBLIC
         $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/host>)
     target_compile_features(firmstep_host PRIVATE c_std_11)
-    target_compile_options(firmstep_host PRIVATE -fno-fast-math -pthread)
+    target_compile_options(firmstep_host PRIVATE -ffp-contract=off -fno-fast-math -pthread)
     target_link_libraries(firmstep_host PUBLIC firmstep -pthread)
     list(APPEND targets firmstep_host)
 endif()
