@@ -19,6 +19,11 @@ LAYERS = {
         [nn.Conv2d(2, 4, 3), nn.MaxPool2d(3, 2, 1), nn.MaxPool2d(2, ceil_mode=True)],
         [nn.AdaptiveMaxPool2d(1)],
     ),
+    "tiled max pooling, with ties": lambda: (
+        IMAGES,
+        [nn.Conv2d(2, 4, 1), Apply(lambda x: x.detach().round() + (x - x.detach()))],
+        [nn.MaxPool2d((2, 3)), nn.Flatten(2), nn.MaxPool1d(5)],
+    ),
     "average pooling": lambda: (
         IMAGES,
         [nn.Conv2d(2, 4, 1), nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False)],
@@ -65,6 +70,18 @@ def test_common_layers_give_eager_gradients(tmp_path, name, xnnpack):
         assert_matches_eager(module, model, torch.randn(shape), LABELS)
         for value in module.parameters.values():
             value += 0.05 * torch.randn(value.shape).numpy()
+
+
+def test_no_delegated_operator_hides_a_nan_from_the_loss(tmp_path):
+    layers = nn.Conv2d(2, 4, 1), nn.ReLU(), nn.MaxPool2d(2), nn.BatchNorm2d(4), nn.ReLU()
+    x = torch.randn(IMAGES)
+    export(Classifier(*layers, nn.AvgPool2d(2)), (x, LABELS), tmp_path / "m.pte")
+    module = Module(tmp_path / "m.pte")
+    for row, column in np.ndindex(2, 2):  # each place in a window
+        bad = x.clone()
+        bad[1, 0, row, column] = torch.nan
+        assert np.isnan(module.forward_backward(bad, LABELS)[0])
+    assert all(np.isfinite(buffer).all() for buffer in module.buffers.values())
 
 
 class Unusual(nn.Module):

@@ -15,6 +15,33 @@ aten = torch.ops.aten
 Along = Callable[[Tensor, int], Tensor]
 
 
+def _max_pool(
+    x: Tensor,
+    kernel: list[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> Any:
+    """For windows that tile the image, three times as fast as ExecuTorch's kernel."""
+    if list(stride or kernel) != list(kernel) or any(padding) or max(dilation) > 1 or ceil_mode:
+        return NotImplemented
+    *_, height, width = x.shape
+    rows, columns = kernel[0], kernel[-1]
+
+    def windows(image: Tensor) -> Tensor:
+        whole = image[..., : height - height % rows, : width - width % columns]
+        tiles = whole.reshape(-1, rows, width // columns, columns).transpose(1, 2)
+        return tiles.reshape(*image.shape[:-2], height // rows, width // columns, -1)
+
+    with _disable_current_modes():
+        pixels = windows(torch.arange(height * width).view(height, width))
+        corners, offsets = pixels[..., 0].clone(), pixels[0, 0].clone()
+    values = windows(x)
+    best = values.argmax(-1)
+    return values.amax(-1), offsets.index_select(0, best.flatten()).view(best.shape) + corners
+
+
 def _max_pool_backward(grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
     # ExecuTorch's own kernel adds into an output that it never clears.
     indices = arguments[-1]
@@ -44,16 +71,14 @@ def _separable(x: Tensor, shape: Sequence[int], along: Along, backward: bool = T
     return x
 
 
-def _avg_pool_backward(
-    grad: Tensor,
-    x: Tensor,
+def _averaging(
     kernel: list[int],
-    stride: list[int],
-    padding: list[int],
-    ceil_mode: bool,
-    count_padding: bool,
-    divisor: int | None,
-) -> Tensor:
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> Along:
     def along(columns: Tensor, axis: int) -> Tensor:
         k, s, p = (values[axis % len(values)] for values in (kernel, stride or kernel, padding))
         share = divisor and (divisor, 1)[axis]
@@ -61,7 +86,18 @@ def _avg_pool_backward(
             columns, (k, 1), (s, 1), (p, 0), ceil_mode, count_padding, share
         )
 
-    return _separable(grad, x.shape, along)
+    return along
+
+
+def _avg_pool(x: Tensor, *arguments: Any) -> Any:
+    """Ten times as fast as ExecuTorch's kernel, for as long as the matrices are small."""
+    if max(x.shape[-2:]) > 256:
+        return NotImplemented
+    return _separable(x, x.shape, _averaging(*arguments), backward=False)
+
+
+def _avg_pool_backward(grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
+    return _separable(grad, x.shape, _averaging(*arguments))
 
 
 def _adaptive_avg_pool_backward(grad: Tensor, x: Tensor) -> Tensor:
@@ -130,9 +166,11 @@ def decompositions(xnnpack: bool) -> dict[Any, Callable[..., Any]]:
     if not xnnpack:  # ExecuTorch's own kernels need less memory than matrix products
         forward, backward = _unless_plain_2d(forward, 6), _unless_plain_2d(backward, 7)
     from_torch = [aten.native_batch_norm, aten._native_batch_norm_legit]
+    pools = {aten.max_pool2d_with_indices.default: _max_pool, aten.avg_pool2d.default: _avg_pool}
     return {
         **core_aten_decompositions(),
         **get_decompositions(from_torch),
+        **(pools if xnnpack else {}),
         aten.convolution.default: forward,
         aten.convolution_backward.default: backward,
         aten.max_pool2d_with_indices_backward.default: _max_pool_backward,

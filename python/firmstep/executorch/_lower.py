@@ -12,7 +12,10 @@ from torch.export.graph_signature import InputKind, OutputKind
 from ._names import BUFFER_NAMES, EVALUATE, TRAIN
 from ._trace import Graph, Tensors
 
-_DELEGATED = [config.AddmmConfig, config.MMConfig, config.BMMConfig, config.PermuteConfig]
+_DELEGATED = [
+    *(config.AddmmConfig, config.MMConfig, config.BMMConfig, config.PermuteConfig),
+    *(config.AddConfig, config.SubConfig, config.MulConfig),  # ExecuTorch's own broadcast slowly
+]
 
 
 def _adopt_inputs(program: ExportedProgram, parameters: Tensors, buffers: Tensors) -> None:
