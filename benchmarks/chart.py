@@ -11,10 +11,12 @@ MODELS = {"mlp": "2.4 k", "lora": "461 k", "mobilenet-v2": "3.5 M", "resnet-18":
 #: Each comparison's section and column.
 ROWS = {
     "NumPy AdamW / fused torch": ("NumPy", "Dict"),
+    "NumPy AdamW / fused torch, both checked": ("NumPy", "Checked"),
     "NumPy AdamW / fused torch, both clipping": ("NumPy", "Clipping"),
     "NumPy SGD / fused torch": ("NumPy", "SGD"),
     "NumPy AdamW, int8 state / fused torch": ("Small state", "int8"),
     "torch AdamW / fused torch": ("PyTorch", "AdamW"),
+    "torch AdamW / fused torch, both checked": ("PyTorch", "Checked"),
     "torch AdamW / fused torch, both clipping": ("PyTorch", "Clipping"),
     "torch AdamW / DeepSpeed CPUAdam": ("PyTorch", "DeepSpeed"),
     "AdamW / ONNX Runtime's AdamW": ("Against ONNX Runtime", "Gain"),
@@ -35,7 +37,7 @@ def column(page: str, section: str, heading: str) -> dict[str, float]:
 def main() -> None:
     page = (DOCS / "performance.md").read_text()
     columns = [column(page, *place) for place in ROWS.values()]
-    figure, axes = plt.subplots(figsize=(9, 4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(9, 4.6), layout="constrained")
     for (model, weights), marker in zip(MODELS.items(), "osD^", strict=True):
         points = [(ratios[model], row) for row, ratios in enumerate(columns) if model in ratios]
         axes.scatter(*zip(*points, strict=True), marker=marker, label=weights, zorder=2)

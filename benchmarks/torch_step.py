@@ -11,24 +11,32 @@ from typing import Any
 
 import torch
 from harness import UNTUNED, WORKLOADS, Shapes, duration, print_table, race, ratio
+from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 from firmstep.torch import SGD, AdamW
 
 MODELS = WORKLOADS | UNTUNED
 SMALL_TARGETS = {"mlp": 2, "ds-cnn": 3, "lora": 3, "mobilenet-v2": 1.8}
-PEERS = {
-    "clipping": "fused, clipping",
-    "int8, clipping": "fused, clipping",
-    "SGD": "fused SGD",
-    "plain SGD": "fused plain SGD",
+
+# Each column's two contenders: theirs, then ours.
+COLUMNS = {
+    "AdamW": ("fused", "AdamW"),
+    "Checked": ("fused, checked", "AdamW"),
+    "Clipping": ("fused, clipping", "clipping"),
+    "int8": ("fused", "int8"),
+    "int8, clipping": ("fused, clipping", "int8, clipping"),
+    "SGD": ("fused SGD", "SGD"),
+    "Plain SGD": ("fused plain SGD", "plain SGD"),
+    "Plain SGD, checked": ("fused plain SGD, checked", "plain SGD"),
+    "DeepSpeed": ("DeepSpeed", "AdamW"),
 }
 
 
 def targets(model: str, weights: int) -> dict[str, float | None]:
-    sgd = {"SGD": 1, "plain SGD": 1}
+    sgd = {"SGD": 1, "Plain SGD": 1}
     if weights < 10_000_000:
         return {"AdamW": SMALL_TARGETS.get(model), **sgd}
-    return {"AdamW": 1.2, "clipping": 2, **sgd, "int8": 1.6, "int8, clipping": 2.5}
+    return {"AdamW": 1.2, "Clipping": 2, **sgd, "int8": 1.6, "int8, clipping": 2.5}
 
 
 def measure(shapes: Shapes) -> dict[str, float]:
@@ -40,17 +48,23 @@ def measure(shapes: Shapes) -> dict[str, float]:
     def step(kind: Any, **settings: Any) -> Callable[[], object]:
         return kind(params, **settings).step
 
-    fused = step(torch.optim.AdamW, fused=True)
+    def checked(theirs: Callable[[], object]) -> Callable[[], object]:
+        return lambda: (get_total_norm(gradients, error_if_nonfinite=True), theirs())
+
+    gradients = [param.grad for param in params]
+    fused, plain_sgd = step(torch.optim.AdamW, fused=True), step(torch.optim.SGD, fused=True)
     contenders = {
         "fused": fused,
         "AdamW": step(AdamW),
-        "fused, clipping": lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), fused()),
+        "fused, checked": checked(fused),
+        "fused, clipping": lambda: (clip_grad_norm_(params, 1.0), fused()),
         "clipping": step(AdamW, max_grad_norm=1.0),
         "int8": step(AdamW, state_dtype="int8"),
         "int8, clipping": step(AdamW, state_dtype="int8", max_grad_norm=1.0),
         "fused SGD": step(torch.optim.SGD, momentum=0.9, fused=True),
         "SGD": step(SGD, momentum=0.9),
-        "fused plain SGD": step(torch.optim.SGD, fused=True),
+        "fused plain SGD": plain_sgd,
+        "fused plain SGD, checked": checked(plain_sgd),
         "plain SGD": step(SGD),
     }
     if importlib.util.find_spec("deepspeed"):
@@ -65,15 +79,16 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     models = parser.parse_args().models
     torch.set_num_threads(2)
-    columns = ["AdamW", "clipping", "int8", "int8, clipping", "SGD", "plain SGD"]
     rows = []
     for model in models:
         weights = sum(map(math.prod, MODELS[model]))
         times, goal = measure(MODELS[model]), targets(model, weights)
-        cells = [ratio(times[PEERS.get(c, "fused")], times[c], goal.get(c)) for c in columns]
-        deepspeed = ratio(times["DeepSpeed"], times["AdamW"]) if "DeepSpeed" in times else "-"
-        rows.append([model, f"{weights:,}", duration(times["fused"]), *cells, deepspeed])
-    header = ["model", "weights", "fused AdamW", *columns, "AdamW against DeepSpeed"]
+        cells = (
+            ratio(times[theirs], times[ours], goal.get(title)) if theirs in times else "-"
+            for title, (theirs, ours) in COLUMNS.items()
+        )
+        rows.append([model, f"{weights:,}", duration(times["fused"]), *cells])
+    header = ["Model", "Weights", "Fused AdamW", *COLUMNS]
     print_table("firmstep.torch: times faster than fused torch (target), two threads", header, rows)
 
 
