@@ -175,6 +175,14 @@ def test_frozen_tensors_load_in_place_or_are_added(path):
             np.testing.assert_array_equal(found[name], values, strict=True)
 
 
+@pytest.mark.parametrize("carry", [by_file, by_memory])
+def test_a_frozen_numpy_scalar_is_replaced_since_it_cannot_be_filled(path, carry):
+    source, opt = trained(), trained()
+    source.frozen["mean"], opt.frozen["mean"] = np.float64(3), np.float64(0)
+    carry(source, opt, path)
+    assert opt.frozen == {"mean": 3}
+
+
 def test_a_read_only_frozen_tensor_must_already_be_right(path):
     trained(frozen={"table": np.frombuffer(b"abc", np.uint8)}).save(path)
     trained(frozen={"table": b"abc"}).load(path)

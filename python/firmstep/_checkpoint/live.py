@@ -131,7 +131,9 @@ def _destinations(
             properties[name] = allocate(listed.dtype, listed.shape, origin.name)
         elif name in missing:
             missing.remove(name)
-            if not given[name].flags.writeable:
+            if isinstance(opt.frozen.get(name), np.generic):  # a scalar, of which `given` is a copy
+                adopted[name] = given[name]
+            elif not given[name].flags.writeable:
                 if not _same(given.pop(name), origin.values_of(listed)):
                     raise InvalidArgument(
                         f"frozen tensor {name!r} is read-only, and differs in {origin.name}"
