@@ -57,6 +57,13 @@ def borrowed_arena(buffer: Any) -> Array:
     return np.frombuffer(view, np.uint8)
 
 
+def is_mapped(buffer: Any) -> bool:
+    """It is a view of an mmap, whose pages may be seen at other addresses too."""
+    while buffer is not None and not isinstance(buffer, mmap.mmap):
+        buffer = buffer.obj if isinstance(buffer, memoryview) else getattr(buffer, "base", None)
+    return buffer is not None
+
+
 def touch(memory: Array) -> None:
     """Makes the system hand over these pages now, when running out does no harm."""
     memory[:: mmap.PAGESIZE] |= 0

@@ -1,6 +1,5 @@
 """Owns one C optimizer: its arena, its threads and its lock."""
 
-import mmap
 import os
 import threading
 import weakref
@@ -9,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ._arena import borrowed_arena, private_arena, touch
+from ._arena import borrowed_arena, is_mapped, private_arena, touch
 from ._errors import Describe, InvalidArgument, InvalidState, MemoryAllocationFailed, call
 from ._plan import Plan, does_not_fit
 from ._specs import GroupSpecs
@@ -28,7 +27,7 @@ class Handle:
         self.lock: Any = threading.RLock()
         self._borrowed = buffer is not None
         self.capped = self._borrowed or budget is not None
-        self._may_be_shared = _is_mapped(buffer)
+        self._may_be_shared = is_mapped(buffer)
         if self._borrowed:
             self.arena = borrowed_arena(buffer)[:budget]
             self.budget = self.arena.size
@@ -101,12 +100,6 @@ class Handle:
         """A writable view into the arena, which keeps the arena alive."""
         offset = integer_of(pointer) - address_of(self.arena)
         return self.arena[offset : offset + size]
-
-
-def _is_mapped(buffer: Any) -> bool:
-    while buffer is not None and not isinstance(buffer, mmap.mmap):
-        buffer = buffer.obj if isinstance(buffer, memoryview) else getattr(buffer, "base", None)
-    return buffer is not None
 
 
 class _ParentsLock:

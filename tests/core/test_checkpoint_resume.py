@@ -251,6 +251,14 @@ def test_a_checkpoint_may_be_made_of_the_optimizers_own_memory():
     np.testing.assert_equal(dict(opt.state), expected.groups[0].state)
 
 
+def test_a_checkpoint_may_be_another_map_of_the_parameters_file(path):
+    f32([1, 2]).tofile(path)
+    live, stored = (np.memmap(path, np.float32, mode) for mode in ("r+", "r"))
+    opt = firmstep.SGD({"a": live[:1], "b": live[1:]})
+    opt.restore(Checkpoint(params={"a": stored[1:], "b": stored[:1]}))
+    assert live.tolist() == [2, 1]
+
+
 @pytest.mark.parametrize("by_way_of_a_file", [False, True])
 def test_what_a_checkpoint_does_not_know_stays_the_optimizers_own(path, by_way_of_a_file):
     schedule = firmstep.LinearSchedule(total_steps=8)

@@ -85,9 +85,10 @@ def restore(opt: Optimizer, source: Checkpoint, weights_only: bool, convert_stat
             source = replace(source, groups=[GroupRecord(initial_lr=opt.initial_lr)])
         if convert_state:
             source = source.with_state_dtype(opt.state_dtype)
-        written = [opt._handle.arena, *opt.params.values(), *frozen_arrays(opt.frozen).values()]
+        written = [*opt.params.values(), *frozen_arrays(opt.frozen).values()]
+        records = Records(source, avoid=Occupied(opt._handle.arena, written))
         try:
-            _load(opt, Records(source, avoid=Occupied(written)), weights_only)
+            _load(opt, records, weights_only)
         except InvalidExternalData as cause:
             raise InvalidArgument(str(cause)) from None
 

@@ -2,10 +2,10 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable
 
 from numpy.lib.array_utils import byte_bounds
 
+from .._arena import is_mapped
 from .._tensors import Array
 from ..lowlevel import ffi
 
@@ -18,13 +18,16 @@ def _bounds(array: Array) -> tuple[int, int]:
 
 
 class Occupied:
-    """The memory of some arrays, with any gaps between their elements."""
+    """The memory that a load writes, with any gaps between the tensors' elements."""
 
-    def __init__(self, arrays: Iterable[Array] = ()) -> None:
-        spans = sorted(map(_bounds, arrays))
+    def __init__(self, arena: Array, tensors: list[Array]) -> None:
+        self._mapped = any(map(is_mapped, tensors))
+        spans = sorted(map(_bounds, [arena, *tensors]))
         self._lows = [low for low, _ in spans]
         self._reach = [*itertools.accumulate((high for _, high in spans), max, initial=0)]
 
     def overlaps(self, array: Array) -> bool:
+        if self._mapped and is_mapped(array):  # perhaps two maps of one file
+            return True
         low, high = _bounds(array)
         return self._reach[bisect.bisect_left(self._lows, high)] > low
