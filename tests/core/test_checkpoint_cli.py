@@ -191,6 +191,8 @@ def test_files_that_people_take_for_weights_are_named(opt, cli, data, message):
     for load in (opt.load, partial(opt.load, weights_only=True), firmstep.load_checkpoint):
         with refused(opt, firmstep.InvalidExternalData, message):
             load("model")
+    cli("convert run.fstep model --state-dtype int8")  # and may be replaced
+    assert cli("inspect model")["format"] == "firmstep"
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Convert between firmstep checkpoints, ONNX Runtime's, and plain safetensors weights."""
 
 import argparse
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any
 
 from .._checkpoint.model import Checkpoint
 from .._checkpoint.plain import widen
-from .._errors import InvalidArgument
+from .._errors import InvalidArgument, InvalidExternalData
 from .._files import expand
 from .._settings import CODECS
 from .._source import opened
@@ -56,8 +57,8 @@ def _target(args: argparse.Namespace, source: str) -> str:
             f"IN and OUT are the same file, {args.output}; only --state-dtype works in place"
         )
     if not args.to and os.path.isfile(output):
-        # Such as the second shard that a shell pattern matches.
-        with opened(output) as old:
+        # Such as the second shard that a shell pattern matches. A Git LFS pointer has no format.
+        with contextlib.suppress(InvalidExternalData), opened(output) as old:
             if (kind := recognise(old)) not in (None, target):
                 raise InvalidArgument(
                     f"{args.output} exists, and is of another format ({kind}); "
