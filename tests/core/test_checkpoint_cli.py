@@ -208,9 +208,11 @@ def test_types_that_cannot_be_loaded_are_still_listed(opt, cli, dtype, size):
     assert "truncated" in cli("inspect model", 1)["message"]
 
 
-def test_a_reader_that_stops_early_causes_no_traceback(opt):
+@pytest.mark.parametrize(("file", "errors"), [("run.fstep", 0), ("absent", 1)])
+def test_a_reader_that_stops_early_causes_no_traceback(opt, file, errors):
     reader, writer = os.pipe()
     os.close(reader)
-    command = [sys.executable, "-m", "firmstep", "inspect", "run.fstep"]
+    command = [sys.executable, "-m", "firmstep", "inspect", file, "--json"]
     with open(writer, "wb") as pipe:
-        assert subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE).stderr == b""
+        result = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE)
+    assert len(result.stderr.splitlines()) == result.returncode == errors

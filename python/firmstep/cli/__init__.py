@@ -29,6 +29,13 @@ def _parser(names: list[str]) -> argparse.ArgumentParser:
     return parser
 
 
+def _print(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # as after `| head`. Python would flush again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     chosen = [word for word in words[:1] if word in _COMMANDS]  # the others need not be imported
@@ -41,12 +48,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             message += "; install firmstep's `executorch` extra to train, or `ort` for ONNX Runtime"
         print(f"firmstep: {message}", file=sys.stderr)
         if args.json:
-            print(json.dumps({"error": type(error).__name__, "message": message}))
+            _print(json.dumps({"error": type(error).__name__, "message": message}))
         return 1
     except KeyboardInterrupt:
         return 130
-    try:
-        print(json.dumps(data, indent=2) if args.json else text, flush=True)
-    except BrokenPipeError:  # as after `| head`. Python would flush again as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    _print(json.dumps(data, indent=2) if args.json else text)
     return 0
