@@ -60,7 +60,7 @@ def is_pair(item: object) -> TypeGuard[tuple[str, Any]]:
 
 def name_of(key: object) -> str:
     if not isinstance(key, str | int):
-        raise InvalidArgument(f"a tensor's name must be text, not {key!r}")
+        raise InvalidArgument(f"a name must be text, not {key!r}")
     return key if isinstance(key, str) else str(key)
 
 

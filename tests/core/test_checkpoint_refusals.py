@@ -110,6 +110,16 @@ def test_a_bad_current_rate_or_a_repeated_name(path):
             opt.load(path)
 
 
+def test_a_repeated_property(path):
+    opt = trained()
+    opt.save(path, properties={"one": 1, "two": 2.0})
+    manifest, start = sections(path.read_bytes())
+    patch(path, path.read_bytes()[manifest:start].index(b"two"), "3s", b"one")
+    for load in (opt.load, firmstep.load_checkpoint):
+        with refused(opt, InvalidExternalData, "holds 'one' twice"):
+            load(path)
+
+
 @pytest.mark.parametrize(
     ("state_dtype", "offset", "layout", "value"),
     [
@@ -204,6 +214,8 @@ def with_state(checkpoint, **changes):
         (lambda c: replace(c, frozen={"w": f32(1)}), "both a parameter and a frozen"),
         (lambda c: replace(c, groups=c.groups * 2), "in two groups"),
         (lambda c: replace(c, groups=[replace(c.groups[0], lr=-1)]), "'lr' must be"),
+        (lambda c: replace(c, groups=[replace(c.groups[0], initial_lr=None)]), "initial_lr must"),
+        (lambda c: replace(c, groups=[replace(c.groups[0], name=None)]), "name must be text"),
         (lambda c: replace(c, max_grad_norm=-1), "max_grad_norm"),
         (lambda c: "run.fstep", "expected a Checkpoint"),
     ],

@@ -141,9 +141,9 @@ class Reader:
             name = self._record_name()
             if kind == lib.FSTEP_GROUP:
                 found.groups.append(self._group(name or f"group{len(found.groups)}"))
-            elif kind == lib.FSTEP_PROPERTY:
+            elif kind == lib.FSTEP_PROPERTY and name not in found.properties:
                 found.properties[name] = property_value(self._values(property_at))
-            elif name in found.params or name in found.frozen:
+            elif kind == lib.FSTEP_PROPERTY or name in found.params or name in found.frozen:
                 raise self.medium.damaged(f"it holds {name!r} twice")
             elif kind == lib.FSTEP_FROZEN:
                 found.frozen[name] = self._values(weights_at)

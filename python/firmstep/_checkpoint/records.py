@@ -9,7 +9,7 @@ from .._errors import InvalidArgument
 from .._files import FilePath
 from .._group import step_count
 from .._settings import ALGORITHMS, choose, make_hyper, norm_to_c, number
-from .._tensors import DTYPES, Array, as_array, encode_name
+from .._tensors import DTYPES, Array, as_array, encode_name, name_of
 from ..lowlevel import ffi, lib
 from .extras import frozen_arrays, property_arrays
 from .media import THE_FILE, call, save_to_file
@@ -79,6 +79,7 @@ class Records:
             self._add(lib.FSTEP_PROPERTY, name, value)
 
     def _add(self, kind: int, name: str, values: Array, **fields: Any) -> None:
+        name = name_of(name)
         text, sizes = ffi.new("char[]", encode_name(name)), ffi.new("size_t[]", values.shape)
         tensor = text, self._pointer(values), DTYPES[values.dtype], values.ndim, sizes
         self._cdata[len(self._tensors)] = {"kind": kind, "tensor": tensor, **fields}
@@ -99,7 +100,7 @@ class Records:
         algorithm = ALGORITHMS[self._checkpoint.algorithm or "sgd"]
         lr = 0.0 if group.lr is None else number("lr", group.lr)
         hyper = make_hyper(algorithm, group.settings or {})
-        for rate in (lr, number("lr", group.initial_lr)):  # the last stays in `hyper`
+        for rate in (lr, number("initial_lr", group.initial_lr)):  # the last stays in `hyper`
             hyper.lr = rate
             call(lib.fstep_check_hyper, algorithm.cdata, hyper)
         self._add(
