@@ -177,6 +177,20 @@ static void rewinding_keeps_what_is_older_and_takes_only_its_own_marks(void) {
     REFUSED(fstep_rewind(optimizer, mark, error), FSTEP_STEP_PENDING);
 }
 
+static void rewinding_keeps_the_steps_of_a_parameter_that_loses_no_history(void) {
+    const fstep_config config = {.algorithm = fstep_sgd()};
+    fstep_group_spec spec = usual_group(config.algorithm);
+    fstep_optimizer *optimizer = create_sized(config, spec, sizeof world.arena);
+    OK(fstep_step(optimizer, gradients, 2, NULL, NULL));
+    const fstep_mark mark = fstep_get_mark(optimizer);
+    spec.hyper.momentum = 0.9;
+    OK(fstep_set_group(optimizer, fstep_next_group(optimizer, NULL), &spec.hyper, NULL, NULL));
+    OK(fstep_rewind(optimizer, mark, NULL));
+    fstep_slot_info info;
+    fstep_inspect_slot(optimizer, fstep_find_slot(optimizer, "a"), &info);
+    CHECK(info.step == 1 && info.moment_count == 0);
+}
+
 static void a_mark_leaves_out_what_a_pending_step_reserved(void) {
     const fstep_config config = {.algorithm = fstep_adamw(), .defer_state = true};
     fstep_optimizer *optimizer =
@@ -205,5 +219,6 @@ void test_arena(void) {
     only_the_lent_part_of_the_arena_may_hold_gradients();
     rewinding_restores_every_record();
     rewinding_keeps_what_is_older_and_takes_only_its_own_marks();
+    rewinding_keeps_the_steps_of_a_parameter_that_loses_no_history();
     a_mark_leaves_out_what_a_pending_step_reserved();
 }

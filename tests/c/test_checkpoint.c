@@ -123,6 +123,32 @@ static void tensors_that_joined_an_earlier_group_come_back(void) {
     REFUSED(fstep_load(optimizer, NULL, &MEDIUM, error), FSTEP_OTHER_IN_CHECKPOINT);
 }
 
+/* Reads the first moment of "b" into `spare`, and passes over all else. */
+static fstep_status read_one_moment(void) {
+    fstep_reader reader;
+    fstep_status status = fstep_open_checkpoint(&reader, &MEDIUM, NULL);
+    do {
+        OK(status);
+        OK(fstep_next_record(&reader, NULL));
+        if (reader.record.kind == FSTEP_PARAMETER && strcmp(reader.record.tensor.name, "b") == 0) {
+            reader.record.moments[0] = world.spare;
+        }
+        status = fstep_read_record(&reader, &last_error);
+    } while (reader.record.kind != FSTEP_END);
+    return status;
+}
+
+static void a_tool_reads_what_it_wants_and_still_sees_damage_to_the_rest(void) {
+    fstep_optimizer *optimizer = create_adamw();
+    size_t size;
+    OK(fstep_step(optimizer, gradients, 2, NULL, NULL));
+    OK(fstep_save(optimizer, NULL, &MEDIUM, &size, NULL));
+    OK(read_one_moment());
+    CHECK(all_near(world.spare, B, 0.1f));
+    disk[size - 12] ^= 1;
+    CHECK(read_one_moment() != FSTEP_OK && last_error.reason == FSTEP_BAD_CHECKSUM);
+}
+
 #if SIZE_MAX > UINT32_MAX
 static void too_many_records(void) {
     static fstep_property properties[FSTEP_MAX_RECORDS];
@@ -144,6 +170,7 @@ void test_checkpoint(void) {
     bad_records();
     bad_places_to_load_into();
     tensors_that_joined_an_earlier_group_come_back();
+    a_tool_reads_what_it_wants_and_still_sees_damage_to_the_rest();
 #if SIZE_MAX > UINT32_MAX
     too_many_records();
 #endif

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 import firmstep
 from firmstep.cli import main
-from support.checkpoints import outcome, tensors, trained
+from support.checkpoints import outcome, patch, sections, tensors, trained
 from support.optimizers import refused
 
 
@@ -151,6 +151,15 @@ def test_a_damaged_checkpoint_never_passes_for_plain_weights(opt, cli):
         assert "corrupt" in cli(command, 1)["message"]
     with refused(opt, firmstep.InvalidExternalData, "corrupt"):
         opt.load("bad", weights_only=True)
+
+
+def test_weights_can_be_rescued_from_a_file_with_a_bad_moment(opt, cli):
+    path = Path("run.fstep")
+    manifest, start = sections(path.read_bytes())
+    patch(path, start - manifest + opt.params["w"].nbytes, "<f", np.nan)
+    assert "has a moment" in cli("convert run.fstep whole.fstep", 1)["message"]
+    cli("convert run.fstep model.safetensors")
+    np.testing.assert_equal(load_file("model.safetensors"), {**opt.params, **opt.frozen})
 
 
 def test_a_second_shard_is_not_taken_for_the_output(opt, cli):

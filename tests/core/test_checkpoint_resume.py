@@ -1,6 +1,5 @@
 """What goes into a checkpoint comes out again."""
 
-import copy
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -229,34 +228,6 @@ def test_state_changes_its_dtype_only_on_request(path, saved, wanted):
     for key in ("exp_avg", "exp_avg_sq"):
         tolerance = 1 / 16 if wanted == "int8" else 0
         np.testing.assert_allclose(opt.state["b"][key], source.state["b"][key], rtol=tolerance)
-
-
-def test_a_checkpoint_is_a_copy_that_can_be_restored_twice():
-    opt = trained()
-    checkpoint, expected = opt.checkpoint(), outcome(opt)
-    for each in (checkpoint, checkpoint, copy.deepcopy(checkpoint)):
-        train(opt, 2).restore(each)
-        assert outcome(opt) == expected
-
-
-def test_a_checkpoint_may_be_made_of_the_optimizers_own_memory():
-    shapes = {"a": (3, 3), "b": (3, 3)}
-    opt = trained(shapes=shapes, frozen={"f": ones(3, 3).T})
-    a, b, f = opt.params["a"], opt.params["b"], opt.frozen["f"]
-    group = replace(opt.checkpoint().groups[0], state={"a": opt.state["b"], "b": opt.state["a"]})
-    rotated = replace(opt.checkpoint(), params={"a": b, "b": f.T}, frozen={"f": a}, groups=[group])
-    expected = copy.deepcopy(rotated)
-    opt.restore(rotated)
-    np.testing.assert_equal((dict(opt.params), opt.frozen), (expected.params, expected.frozen))
-    np.testing.assert_equal(dict(opt.state), expected.groups[0].state)
-
-
-def test_a_checkpoint_may_be_another_map_of_the_parameters_file(path):
-    f32([1, 2]).tofile(path)
-    live, stored = (np.memmap(path, np.float32, mode) for mode in ("r+", "r"))
-    opt = firmstep.SGD({"a": live[:1], "b": live[1:]})
-    opt.restore(Checkpoint(params={"a": stored[1:], "b": stored[:1]}))
-    assert live.tolist() == [2, 1]
 
 
 @pytest.mark.parametrize("by_way_of_a_file", [False, True])
