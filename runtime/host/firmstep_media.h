@@ -10,8 +10,6 @@ extern "C" {
 
 /* cdef: begin */
 
-/* The caller adds a buffer; 512 KiB is quickest. */
-
 /* A checkpoint is read in two places at once, often a few bytes at a time. Each has a window, which
  * saves a system call for every such read. Set `descriptor`, and zero the rest. */
 typedef struct fstep_file {
@@ -26,6 +24,7 @@ typedef struct fstep_file {
 /* `size` is the file's, or for a save the most that it may reach. After a failure errno has the
  * cause. Nothing is synced: that and a rename are the caller's part. */
 fstep_medium fstep_file_medium(fstep_file *file, size_t size);
+/* To either medium the caller adds a buffer; 512 KiB is quickest. */
 fstep_medium fstep_memory_medium(void *memory, size_t size);
 
 /* fstep_load from records, as fstep_save_records takes them: checks them all, then copies once.

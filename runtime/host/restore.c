@@ -49,7 +49,8 @@ static void do_job(const fstep_optimizer *threads, job *work) {
 
 static fstep_status walk_list(void *origin, fstep_loader *load) {
     const list *all = origin;
-    for (const fstep_record *from = all->records; from < all->records + all->count; ++from) {
+    for (size_t i = 0; i < all->count; ++i) {
+        const fstep_record *from = &all->records[i];
         fstep_record *to = load->record;
         *to = *from;
         to->tensor.data = NULL;

@@ -491,8 +491,9 @@ typedef struct fstep_reader {
 fstep_status fstep_open_checkpoint(fstep_reader *reader, const fstep_medium *medium,
                                    fstep_error *error);
 fstep_status fstep_next_record(fstep_reader *reader, fstep_error *error);
-/* Reads the record's values and moments to where the caller has pointed them, if anywhere. Call it
- * for every record or for none: at FSTEP_END it compares the checksums. */
+/* Reads the record's values and moments to where the caller has pointed them, if anywhere, and may
+ * overwrite its name. Call it for every record or for none: at FSTEP_END it compares the checksums.
+ * Unlike a load, it lets a moment that is not finite pass. */
 fstep_status fstep_read_record(fstep_reader *reader, fstep_error *error);
 /* Verifies the data too. */
 fstep_status fstep_verify_checkpoint(const fstep_medium *medium, fstep_error *error);

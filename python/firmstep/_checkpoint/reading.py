@@ -32,7 +32,7 @@ def load_checkpoint(path: FilePath) -> Checkpoint:
 
 
 def load_without_moments(path: FilePath) -> Checkpoint:
-    """Verifies the whole file in one pass, and keeps only placeholders for the moments."""
+    """Compares the checksums in one pass, and keeps only placeholders for the moments."""
     with reading(path) as file:
         return Reader(Medium.of_file(file)).checkpoint(placeholder, read_weights=True)
 
