@@ -10,6 +10,7 @@ import pytest
 import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge
 from executorch.exir._serialize._program import deserialize_pte_binary
+from executorch.exir.schema import Buffer
 from executorch.extension.pybindings.portable_lib import _load_for_executorch
 from executorch.extension.training import TrainingModule
 from torch import nn
@@ -19,6 +20,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import firmstep
 from executorch_adapter.models import LABELS, Classifier, assert_matches_eager
 from firmstep.executorch import Module, export
+from firmstep.executorch._weights import Program
 
 X = torch.linspace(-1, 2, 12).view(3, 4).sin()
 
@@ -28,11 +30,18 @@ class LossOnly(Classifier):
         return super().forward(x, labels)[:1]
 
 
+class Shifted(nn.Linear):
+    """Takes a view of a weight, as every convolution does."""
+
+    def forward(self, x):
+        return x @ self.weight.T + self.bias.view(1, -1)
+
+
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     """A model with batch normalization and equal tensors, and its files in both forms."""
     folder = tmp_path_factory.mktemp("exported")
-    model = Classifier(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 3).requires_grad_(False))
+    model = Classifier(Shifted(4, 3), nn.BatchNorm1d(3), nn.Linear(3, 3).requires_grad_(False))
     nn.init.zeros_(model.net[0].bias)
     nn.init.ones_(model.net[2].bias)
     export(model, (X, LABELS), folder / "whole.pte")
@@ -117,6 +126,7 @@ def test_saved_weights_run_in_executorch_and_load_into_pytorch(model, files):
     train(module)
     module.save(files[-1])
     evaluated = module.evaluate(X, LABELS)
+    np.testing.assert_equal(dict(Module(*files).parameters), dict(module.parameters))
     assert Module(*files).evaluate(X, LABELS) == evaluated
     module.copy_to(model)
     assert model.eval()(X, LABELS)[0].item() == pytest.approx(evaluated, 1e-5)
@@ -138,9 +148,29 @@ def test_save_needs_no_compiler_yet_writes_what_it_would(model, files, monkeypat
     assert Path("saved").read_bytes() == expected
 
 
+def test_a_program_that_stores_its_views_of_weights_too(model):
+    """The copies would be loaded over the trained weights."""
+    for files in ["whole.pte"], ["split.pte", "split.ptd"]:
+        program = Program(Path(files[0]).read_bytes())
+        values = [value.val for value in program._plans["forward"].values]
+        place = program._tensors["net.0.bias"].allocation_info
+        view = [v for v in values if getattr(v, "allocation_info", None) == place][-1]
+        stored = program._file.mutable_data = program._file.mutable_data or [Buffer(b"")]
+        view.data_buffer_idx = len(stored)
+        stored.append(Buffer(bytes(12)))
+        Path(files[0]).write_bytes(program.pte())
+    module = Module("whole.pte")
+    train(module)
+    module.save("saved")
+    np.testing.assert_equal(dict(Module("saved").parameters), dict(module.parameters))
+    with pytest.raises(firmstep.InvalidExternalData, match="export the model again"):
+        Module("split.pte", "split.ptd").save("saved")
+
+
 @pytest.mark.parametrize("external", [False, True])
 def test_a_program_from_executorchs_own_exporter(tmp_path, external):
-    model = LossOnly(nn.Linear(4, 3), nn.Linear(3, 3), nn.Linear(3, 3).requires_grad_(False))
+    first = nn.Linear(4, 3) if external else Shifted(4, 3)  # it cannot export an external view
+    model = LossOnly(first, nn.Linear(3, 3), nn.Linear(3, 3).requires_grad_(False))
     for layer in model.net:
         nn.init.zeros_(layer.bias)
     joint = _export_forward_backward(torch.export.export(model, (X, LABELS)))

@@ -5,7 +5,6 @@ takes seconds to import. The runtime must have verified the file first.
 """
 
 import mmap
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,13 +38,14 @@ def read_facts(pte: mmap.mmap) -> Facts:
     )
 
 
-def places_in_pte(pte: mmap.mmap, names: Collection[str]) -> dict[str, int]:
-    """Where `Program.embed` has put these tensors: last of the mutable data, in this order."""
+def places_in_pte(pte: mmap.mmap) -> list[int]:
+    """Where the initial value of each mutable tensor begins."""
     root = _root(pte)
+    if not root.Offset(_PROGRAM_MUTABLE_DATA):
+        return []
     data = _child(root, _PROGRAM_MUTABLE_DATA, 0)
     start = _segment(root, _PTE_BASE, _PROGRAM_SEGMENTS, _number(data, _MUTABLE_SEGMENT, 4))
-    offsets = _numbers(data, _MUTABLE_OFFSETS, "<u8")[-len(names) :]
-    return {name: start + offset for name, offset in zip(names, offsets, strict=True)}
+    return [start + offset for offset in _numbers(data, _MUTABLE_OFFSETS, "<u8")[1:]]
 
 
 def places_in_ptd(ptd: mmap.mmap) -> dict[str, int]:

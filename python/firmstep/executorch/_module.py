@@ -172,10 +172,7 @@ class Module:
                 f"{self._path} keeps its weights in a {self.weights_suffix} file, not in {path}"
             )
         weights, ptd = {**self.parameters, **self.buffers}, self._ptd if self._external else None
-        if ptd:
-            places = places_in_ptd(ptd)
-        else:  # another exporter stores equal tensors once
-            places = places_in_pte(self._pte, weights) if EVALUATE in self._methods else {}
+        places = self._places(weights, ptd)
         with replacing(path) as file:
             if weights.keys() <= places.keys():
                 file.write(ptd or self._pte)
@@ -184,6 +181,20 @@ class Module:
                     file.write(value.tobytes())
             else:
                 file.write(self._rebuilt(weights, ptd))
+
+    def _places(self, weights: Arrays, ptd: mmap.mmap | None) -> dict[str, int]:
+        """Where the weights lie in their file, if each can simply be written over."""
+        stored = places_in_pte(self._pte)
+        if ptd and stored:
+            raise InvalidExternalData(
+                f"{self._path} has copies of some weights, which would override a saved .ptd; "
+                "use copy_to(model) and export the model again"
+            )
+        if ptd:
+            return places_in_ptd(ptd)
+        # Only `Program.embed` stores each weight once, in order.
+        embedded = EVALUATE in self._methods and len(stored) == len(weights)
+        return dict(zip(weights, stored, strict=True)) if embedded else {}
 
     def _rebuilt(self, weights: Arrays, ptd: mmap.mmap | None) -> bytes:
         from ._weights import Program  # importing ExecuTorch's compiler takes seconds

@@ -5,6 +5,7 @@ which `Module.save` can then simply write over.
 """
 
 from collections.abc import Mapping
+from dataclasses import astuple
 from typing import Any
 
 from executorch.exir import schema
@@ -18,6 +19,11 @@ from numpy.typing import NDArray
 from ._names import FIRST_GRADIENT, FIRST_PARAMETER, PARAMETER_NAMES, TRAIN
 
 Weights = Mapping[str, NDArray[Any]]
+
+
+def _with_initial_values(plan: Any) -> list[Any]:
+    values = (value.val for value in plan.values)
+    return [v for v in values if getattr(v, "allocation_info", None) and v.data_buffer_idx]
 
 
 class Program:
@@ -64,15 +70,19 @@ class Program:
             )
 
     def _detach(self, weights: Weights) -> None:
-        """Drop these tensors' stored values, keeping those of all other mutable tensors."""
-        for name in weights:
-            self._tensors[name].data_buffer_idx = 0
+        """Drop these tensors' stored values, keeping those of all other mutable tensors.
+
+        A view of a weight is stored with a value too, which loading would write over the weight.
+        """
+        places = {astuple(self._tensors[name].allocation_info) for name in weights}
+        for tensor in _with_initial_values(self._plans[TRAIN]):
+            if astuple(tensor.allocation_info) in places:
+                tensor.data_buffer_idx = 0
         old, kept = self._file.mutable_data, [schema.Buffer(b"")]  # index 0 means no value
         for plan in self._plans.values():
-            for tensor in (value.val for value in plan.values):
-                if getattr(tensor, "allocation_info", None) and tensor.data_buffer_idx:
-                    kept.append(old[tensor.data_buffer_idx])
-                    tensor.data_buffer_idx = len(kept) - 1
+            for tensor in _with_initial_values(plan):
+                kept.append(old[tensor.data_buffer_idx])
+                tensor.data_buffer_idx = len(kept) - 1
         self._file.mutable_data = kept
 
     def pte(self) -> bytes:
