@@ -1,5 +1,7 @@
 """Exported programs give eager PyTorch's gradients, or are refused with the cause."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -70,6 +72,8 @@ def test_common_layers_give_eager_gradients(tmp_path, name, xnnpack):
         assert_matches_eager(module, model, torch.randn(shape), LABELS)
         for value in module.parameters.values():
             value += 0.05 * torch.randn(value.shape).numpy()
+    module.save(tmp_path / "m.pte")
+    np.testing.assert_equal(dict(Module(tmp_path / "m.pte").parameters), dict(module.parameters))
 
 
 def test_no_delegated_operator_hides_a_nan_from_the_loss(tmp_path):
@@ -82,6 +86,26 @@ def test_no_delegated_operator_hides_a_nan_from_the_loss(tmp_path):
         bad[1, 0, row, column] = torch.nan
         assert np.isnan(module.forward_backward(bad, LABELS)[0])
     assert all(np.isfinite(buffer).all() for buffer in module.buffers.values())
+
+
+class Targets(nn.Module):
+    """Pools targets that are doubles or have holes, and multiplies beyond XNNPACK's rank."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.randn(2, 2))
+
+    def forward(self, x, depth):
+        pool = partial(nn.functional.avg_pool2d, kernel_size=2)
+        target = pool(depth) + pool(depth.double()).float()
+        return ((x * self.scale * target.where(target.isfinite(), 0)).sum(),)
+
+
+def test_holes_in_pooled_data_stay_where_they_are(tmp_path):
+    model, x, depth = Targets(), torch.randn(2, 1, 1, 1, 1, 2, 2), torch.randn(1, 4, 4)
+    export(model, (x, depth), tmp_path / "m.pte")
+    depth[0, 1, 1] = torch.nan
+    assert_matches_eager(Module(tmp_path / "m.pte"), model, x, depth)
 
 
 class Unusual(nn.Module):

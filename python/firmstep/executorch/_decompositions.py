@@ -90,8 +90,11 @@ def _averaging(
 
 
 def _avg_pool(x: Tensor, *arguments: Any) -> Any:
-    """Ten times as fast as ExecuTorch's kernel, for as long as the matrices are small."""
-    if max(x.shape[-2:]) > 256:
+    """Ten times as fast as ExecuTorch's kernel, for as long as the matrices are small.
+
+    A product spreads a NaN over its whole image, so it is not for data, whose holes may be masked.
+    """
+    if not x.requires_grad or max(x.shape[-2:]) > 256:
         return NotImplemented
     return _separable(x, x.shape, _averaging(*arguments), backward=False)
 

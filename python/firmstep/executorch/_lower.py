@@ -16,6 +16,15 @@ _DELEGATED = [
     *(config.AddmmConfig, config.MMConfig, config.BMMConfig, config.PermuteConfig),
     *(config.AddConfig, config.SubConfig, config.MulConfig),  # ExecuTorch's own broadcast slowly
 ]
+_MAX_RANK = 6  # XNNPACK's, which its partitioner does not check
+
+
+def _within_rank(base: Any) -> type:
+    class Config(base):  # type: ignore[misc]
+        def check_constraints(self, node: Any, ep: ExportedProgram) -> Any:
+            return node.meta["val"].dim() <= _MAX_RANK and super().check_constraints(node, ep)
+
+    return Config
 
 
 def _adopt_inputs(program: ExportedProgram, parameters: Tensors, buffers: Tensors) -> None:
@@ -37,7 +46,8 @@ def lower(
     train: Graph, evaluate: Graph, parameters: Tensors, buffers: Tensors, xnnpack: bool
 ) -> Any:
     """The bytes of a .pte whose buffers have no values yet."""
-    partitioner = XnnpackPartitioner(_DELEGATED, force_non_static_weights_for_f32_linear=True)
+    configs = list(map(_within_rank, _DELEGATED))
+    partitioner = XnnpackPartitioner(configs, force_non_static_weights_for_f32_linear=True)
     edge = to_edge_transform_and_lower(
         {TRAIN: train.program, EVALUATE: evaluate.program},
         partitioner=[partitioner] if xnnpack else None,
