@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import firmstep
-from firmstep.torch import AdamW
+from firmstep.torch import AdamW, _graph
 from torch_adapter.twins import KINDS, STATE_DTYPES, TiedModel, assert_same, snapshot, tokens
 
 per_tensor = firmstep.torch.Optimizer.backward_and_step_per_tensor
@@ -179,6 +179,15 @@ def test_only_that_weight_waits(use):
     assert run_layers(with_side_use(SIDE_USES[use], WRAPPERS["plain"]), per_tensor)[1] == 1
 
 
+def test_waiting_weights_are_not_asked_about_at_every_layer(monkeypatch):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(50)))
+    asked, may_read = [], _graph.Readers.may_read
+    monkeypatch.setattr(_graph.Readers, "may_read", lambda *a: asked.append(a) or may_read(*a))
+    x = WRAPPERS["checkpoint"](torch.sin, torch.ones(1, 2, requires_grad=True))
+    per_tensor(AdamW(model.parameters()), model(x).sum())
+    assert len(asked) == 2 * 100
+
+
 def test_a_checkpoint_that_the_graph_hides_is_stopped():
     def forward(layers, x):
         x = checkpoint(in_place_on_a_view, layers[0](x), layers[1].weight[:], use_reentrant=False)
@@ -187,6 +196,7 @@ def test_a_checkpoint_that_the_graph_hides_is_stopped():
     with pytest.raises(RuntimeError, match="could not foresee"):
         run_layers(forward, per_tensor)
     run_layers(with_side_use(SIDE_USES["data"], WRAPPERS["checkpoint"]), per_tensor)  # no trace
+    run_layers(forward, per_tensor, wait_for_recomputation=False)
 
 
 def test_checkpoints_need_not_be_waited_for():

@@ -89,7 +89,8 @@ class PerTensorBackward:
         if self._steps:
             _saved_tensors_hooks_disable(
                 "backward_and_step_per_tensor met a checkpoint that it could not foresee, after "
-                "weights were updated; replace the in-place operations in it",
+                "weights were updated; replace the in-place operations in it, or if it reads no "
+                "weight but those it gives a gradient, pass wait_for_recomputation=False",
                 fail_if_non_empty=False,
             )
 

@@ -63,10 +63,10 @@ class Readers:
         return bool(counts[_ALIASED]) and _has_alias(self._parameters[index])
 
     def strike_off(self, node: Node) -> bool:
-        """For a node that has run. Returns whether it was the last to read something."""
+        """For a node that has run. Returns whether that may have freed some weight."""
         read = self.nodes.pop(node, set())
         self._counts.subtract(read)
-        return not all(map(self._counts.__getitem__, read))
+        return not self._counts[_ANY] and not all(map(self._counts.__getitem__, read))
 
     def _read_by(self, node: Node) -> set[int]:
         if is_sealed(node):
@@ -89,7 +89,8 @@ def is_sealed(node: Node) -> bool:
 
 def _kept_by(node: Node) -> Iterator[Any]:
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
-        for saved in tree_leaves(getattr(node, name)):
+        found = getattr(node, name)
+        for saved in found if isinstance(found, tuple) else (found,):
             yield saved and (saved.unpack_hook or saved.data)
     if isinstance(node, BackwardCFunction):  # it is the `ctx` of a custom function
         yield from tree_leaves(vars(node))
