@@ -1,6 +1,8 @@
 """A refused call gives back all that it had reserved, and can be tried again."""
 
 import copy
+import itertools
+import sys
 
 import pytest
 import torch
@@ -106,6 +108,22 @@ def test_state_reserved_on_request_outlasts_such_a_step():
     refuse_a_step_then_go_on(twins, unfreeze_and_rearrange, nan_gradient)
 
 
+@pytest.mark.parametrize("options", ["budget", "arena"])
+@pytest.mark.parametrize(("before", "after"), [(0, 0.9), (0.9, 0)])
+def test_such_a_step_after_momentum_was_switched(options, before, after):
+    twins = Twins("SGD", SHAPES, last_is_frozen, OPTIONS[options](), momentum=before)
+    used = twins.ours.memory.used
+    for edit in (lambda opt: opt.param_groups[0].update(momentum=after), unfreeze_and_rearrange):
+        for opt in twins:
+            edit(opt)
+        give_gradients(params_of(twins.ours), 0)
+        nan_gradient(twins.ours)
+        with pytest.raises(firmstep.NonFiniteGradient):
+            twins.ours.step()
+        assert twins.ours.memory.used == used
+    twins.train()
+
+
 def test_momentum_is_still_reserved_for_all_after_a_refusal():
     opt = Twins("SGD", SHAPES).ours
     turn_momentum_on(opt)
@@ -159,3 +177,38 @@ def test_state_that_is_refused_on_request():
     with pytest.raises(firmstep.MemoryAllocationFailed):
         opt.allocate_state()
     assert opt.memory == before
+
+
+def step_until_call(opt, number):
+    """Presses Ctrl-C as firmstep enters its nth function. Returns whether it got that far."""
+    calls = itertools.count()
+
+    def profile(frame, event, _):
+        ours = frame.f_globals["__name__"].startswith("firmstep.torch")
+        if event == "call" and ours and frame.f_code.co_name[0] != "<" and next(calls) == number:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(profile)
+        opt.step()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+def test_an_interrupt_anywhere_in_a_step_that_follows_an_edit():
+    for number in itertools.count():
+        twins = Twins("AdamW", [(2,), (3,)], lambda p: [p[0], p[1].requires_grad_(False)])
+        twins.train(1)
+        for opt in twins:
+            params_of(opt)[1].requires_grad_(True)
+        before = params_of(twins.ours)[0].detach().clone()
+        give_gradients(params_of(twins.ours), 9)
+        if not step_until_call(twins.ours, number):
+            break
+        if not torch.equal(params_of(twins.ours)[0], before):
+            train(twins.theirs, [9])
+        twins.train(1)
+    assert number > 100

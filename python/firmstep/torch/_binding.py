@@ -112,7 +112,7 @@ class Binding:
         self._addresses, self._are_as_before = addresses(self._parts()), guard(self._parts())
         self._links = [SettingsLink(self.roster.algorithm, self.roster.homes(g)) for g in groups]
         self._follow_settings(groups)
-        if not self.roster.options.get("defer_state"):  # momentum, if a refusal took it back
+        if not self.roster.options.get("defer_state"):  # a refusal may have left some deferred
             self.core.allocate_state()
         self._outline = list(map(_outline_of, groups))
 

@@ -60,6 +60,7 @@ class Core(_optimizer.Optimizer):
     def rewind(self, mark: tuple[Any, int, int]) -> None:
         """Releases the tensors, groups and state that were added since the mark."""
         arena, tensors, groups = mark
+        self.abort()  # an interrupt may have left a step prepared
         self._handle.call(lib.fstep_rewind, arena)
         del self._groups[groups:]
         while len(self._params) > tensors:

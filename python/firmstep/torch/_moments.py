@@ -39,9 +39,9 @@ class Moment(NamedTuple):
             found = entry.get(self.key_for("int8"))
         return found if isinstance(found, Tensor) else None
 
-    def remove_from(self, entry: dict[str, Any]) -> None:
-        entry.pop(self.key, None)
-        entry.pop(self.key_for("int8"), None)
+    @property
+    def all_keys(self) -> tuple[str, str]:
+        return self.key, self.key_for("int8")
 
     def wrap(self, memory: Array, state_dtype: str) -> Tensor:
         """A tensor over memory that is laid out as the core stores it."""

@@ -170,7 +170,8 @@ class Roster:
             self._build(settings, wanted)
         else:  # there is nothing to carry over, so the old core can make way first
             self._undo = self._recipe()
-            self._rebuild(settings, wanted, [])
+            self._make_way()
+            self._build(settings, wanted)
 
     def _recipe(self) -> Callable[[], None]:
         """Builds this core again, and does not hold on to it."""
@@ -179,25 +180,30 @@ class Roster:
         for one in members:
             held[one.group].append(_Wanted(one.parameter, one.name, core.params[one.name]))
         settings = [settings_of(self.algorithm, home.settings) for home in held]
+        if core.algorithm == "sgd":  # a buffer outlasts its setting, which the next step sets anew
+            settings = [{**chosen, "momentum": 0.5} for chosen in settings]
         reserved = [one.name for one in members if core.locate(one.name, one.group)[1]]
         return partial(self._rebuild, settings, list(held.values()), reserved)
 
     def _rebuild(
         self, settings: list[ParamGroup], wanted: list[list[_Wanted]], reserved: list[str]
     ) -> None:
+        self._make_way()
+        self._build(settings, wanted, defer_state=True)
+        self.core.allocate_state_for(reserved)
+
+    def _make_way(self) -> None:
         self._members = {}
         if hasattr(self, "core"):
             self.core.vacate()
             del self.core
-        self._build(settings, wanted)
-        self.core.allocate_state_for(reserved)
 
-    def _build(self, settings: list[ParamGroup], wanted: list[list[_Wanted]]) -> None:
+    def _build(self, settings: list[ParamGroup], wanted: list[list[_Wanted]], **more: Any) -> None:
         specs = _specs(settings, wanted, set())
         # Without a cap there is room to grow: address space costs nothing until it is touched.
         room = 2 * self._most_bytes([one.array for one in itertools.chain(*wanted)]) + _SPARE_BYTES
         options = self.options if self._capped else {**self.options, "budget": room}
-        core = self._core_type(specs, options)
+        core = self._core_type(specs, options | more)
         self.core, self._room, self._members = core, room, {}
         self._enrol(specs, wanted, list(core.groups))
 

@@ -31,7 +31,8 @@ def _pack_entry(
         return dict(entry)
     packed = dict(entry)
     for moment in moments_of(parameter, keys):
-        moment.remove_from(packed)
+        for key in moment.all_keys:
+            packed.pop(key, None)
         if (tensor := moment.find(entry)) is None:
             continue
         chosen = state_dtype or state_dtype_of(tensor)

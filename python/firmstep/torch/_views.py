@@ -21,6 +21,8 @@ class Views:
         self.tensors: dict[str, Tensor] = {}
         self._addresses: dict[str, int] = {}  # whoever holds a tensor can move it
         self._counter: Tensor | None = None
+        # torch's SGD counts no steps. Ours must for small state, whose rounding depends on them.
+        self._counts = core.algorithm == "adamw" or core.state_dtype != "float32"
 
     def history(self) -> tuple[int, bool]:
         """The step count, and whether the moments hold anything."""
@@ -56,20 +58,23 @@ class Views:
         if state_dtype == "int8":
             entry = entry if isinstance(entry, Int8Entry) else Int8Entry(entry)
             entry.moments = moments
-        for moment in moments if entry else ():
-            moment.remove_from(entry)
-        # torch's SGD counts no steps. Ours must for small state, whose rounding depends on them.
-        if self.core.algorithm == "adamw" or state_dtype != "float32":
-            counter, still_shown = torch.from_numpy(step), entry.get("step") is self._counter
-            if still_shown and self._counter is not None:
-                self._counter.data = counter  # so that it goes on counting
-            else:
-                entry["step"] = self._counter = counter
+        shown = {"step": self._count(step, entry.get("step"))} if self._counts else {}
         for moment, memory in zip(moments, self._memory, strict=False):
             if moment.key not in self.tensors:
                 self._hand_out(moment, moment.wrap(memory, state_dtype))
-            entry[moment.key_for(state_dtype)] = self.tensors[moment.key]
+            shown[moment.key_for(state_dtype)] = self.tensors[moment.key]
+        entry.update(shown)  # first and at once, so that an interrupt leaves a whole entry
+        if len(entry) > len(shown):
+            for key in {key for moment in moments for key in moment.all_keys} - shown.keys():
+                entry.pop(key, None)
         return entry
+
+    def _count(self, step: Array, present: object) -> Tensor:
+        if self._counter is not None and present is self._counter:
+            self._counter.data = torch.from_numpy(step)  # so that it goes on counting
+        else:
+            self._counter = torch.from_numpy(step)
+        return self._counter
 
     def _hand_out(self, moment: Moment, tensor: Tensor) -> None:
         self.tensors[moment.key] = tensor
