@@ -61,8 +61,7 @@ class Accumulator:
                 raise InvalidState("another session has batches pending here; flush() it first")
             _users[id(optimizer)] = self
             table, _alive = optimizer._describe(gradients)
-            check = lib.fstep_check_gradients
-            optimizer._handle.call(check, table.cdata, table.count, describe=table.describe)
+            optimizer._check_gradients(table)
         with np.errstate(all="ignore"):  # bad numbers are for the step to judge
             for name, gradient in zip(*present(gradients), strict=True):
                 if name in self._started:
