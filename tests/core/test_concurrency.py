@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from firmstep import SGD, AdamW
+from firmstep import SGD, AdamW, Checkpoint
 from support.optimizers import bits, ones, run_python
 
 LARGE = """
@@ -139,8 +139,15 @@ def interrupt(action, at):
         lambda opt: opt.add_group({"c": ones(5)}),
         lambda opt: opt.groups[0].update(lr=0.5, eps=0.5),
         lambda opt: setattr(opt, "lr", 0.5),
+        lambda opt: opt.restore(
+            Checkpoint(
+                params={"a": 2 * ones(2, 3), "b": 2 * ones(4)},
+                frozen={"f": ones(1)},
+                properties={"epoch": 1},
+            )
+        ),
     ],
-    ids=["step", "strided step", "bind", "add_group", "update", "lr"],
+    ids=["step", "strided step", "bind", "add_group", "update", "lr", "restore"],
 )
 def test_ctrl_c_at_any_point_of_a_call_leaves_all_of_it_or_none(action):
     def outcome(at):
@@ -154,7 +161,7 @@ def test_ctrl_c_at_any_point_of_a_call_leaves_all_of_it_or_none(action):
         other_thread.join(30)
         assert not other_thread.is_alive(), "the interrupt left the lock held"
         opt.step({name: -ones(*w.shape) for name, w in opt.params.items()})
-        return interrupted, (bits(opt), opt.memory)
+        return interrupted, (bits(opt), opt.memory, [*opt.frozen], opt.properties)
 
     (_, none), (_, whole) = outcome(0), outcome(-1)
     assert none != whole
