@@ -176,6 +176,12 @@ def test_a_model_is_not_overwritten_with_a_checkpoint(opt, cli):
     assert Path("model.onnx").read_bytes() == b"the graph"
 
 
+def test_the_extra_that_a_format_needs_is_named(opt, cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flatbuffers", None)
+    assert cli("convert run.fstep run.ckpt", 1)["message"].endswith("firmstep's `ort` extra")
+    assert os.listdir() == ["run.fstep"]
+
+
 def test_what_plain_weights_blur_is_said(opt, cli):
     opt.save("run.fstep", frozen={"mean": np.float32([1])}, properties={"epoch": 2})
     notes = cli("convert run.fstep model.safetensors")["notes"]

@@ -45,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Error, OSError, ModuleNotFoundError) as error:
         message = str(error)
         if isinstance(error, ModuleNotFoundError):
-            message += "; install firmstep's `executorch` extra to train, or `ort` for ONNX Runtime"
+            extra = "ort" if error.name == "flatbuffers" else "executorch"
+            message += f"; install firmstep's `{extra}` extra"
         print(f"firmstep: {message}", file=sys.stderr)
         if args.json:
             _print(json.dumps({"error": type(error).__name__, "message": message}))
