@@ -181,17 +181,21 @@ def test_save_load_and_restore_need_little_memory(path):
             return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 
         opt = firmstep.AdamW([np.ones((2000, 1000), np.float32).T])
-        opt.step([np.broadcast_to(np.float32(1), (1000, 2000))])
+        opt.step([np.broadcast_to(np.arange(2000, dtype=np.float32), (1000, 2000))])
         checkpoint = opt.checkpoint()
         before = peak()
         opt.save(sys.argv[1])
         opt.load(sys.argv[1])
         opt.restore(checkpoint)
+        checkpoint.frozen["turned"] = checkpoint.params["0"][::-1].T
+        firmstep.save_checkpoint(checkpoint, sys.argv[1])
         print(peak() - before)
         """,
         path,
     )
     assert int(output) < 2048  # KiB
+    saved = firmstep.load_checkpoint(path)
+    assert (saved.frozen["turned"] == saved.params["0"][::-1].T).all()
 
 
 def test_the_demo_killed_at_random_moments_ends_with_the_same_bits(tmp_path):

@@ -6,14 +6,13 @@ import itertools
 from numpy.lib.array_utils import byte_bounds
 
 from .._arena import is_mapped
-from .._tensors import Array
-from ..lowlevel import ffi
+from .._tensors import Array, address_of
 
 
 def _bounds(array: Array) -> tuple[int, int]:
     if not array.flags.c_contiguous:
         return byte_bounds(array)  # which takes ten times as long
-    low = int(ffi.cast("uintptr_t", ffi.from_buffer(array)))
+    low = address_of(array)
     return low, low + array.nbytes
 
 

@@ -9,7 +9,7 @@ from .._errors import InvalidArgument
 from .._files import FilePath
 from .._group import step_count
 from .._settings import ALGORITHMS, choose, make_hyper, norm_to_c, number
-from .._tensors import DTYPES, Array, as_array, encode_name, name_of
+from .._tensors import DTYPES, Array, address_of, as_array, encode_name, name_of
 from ..lowlevel import ffi, lib
 from .extras import frozen_arrays, property_arrays
 from .media import THE_FILE, call, save_to_file
@@ -28,7 +28,7 @@ class Records:
     """An fstep_summary and an array of fstep_record, and all that they point at.
 
     They point at the checkpoint's own arrays, but for those that are not row-major or lie in
-    `avoid`, which are copied.
+    `avoid`, which are copied. A save never copies frozen tensors, which may be most of a model.
     """
 
     def __init__(
@@ -81,9 +81,14 @@ class Records:
     def _add(self, kind: int, name: str, values: Array, **fields: Any) -> None:
         name = name_of(name)
         text, sizes = ffi.new("char[]", encode_name(name)), ffi.new("size_t[]", values.shape)
-        tensor = text, self._pointer(values), DTYPES[values.dtype], values.ndim, sizes
+        if kind == lib.FSTEP_FROZEN and not (self._avoid or values.flags.c_contiguous):
+            data = ffi.cast("void *", address_of(values))
+            strides = ffi.new("ptrdiff_t[]", values.strides)
+        else:
+            data, strides = self._pointer(values), ffi.NULL
+        tensor = text, data, DTYPES[values.dtype], values.ndim, sizes, strides
         self._cdata[len(self._tensors)] = {"kind": kind, "tensor": tensor, **fields}
-        self._alive += text, sizes
+        self._alive += text, sizes, strides
         self._tensors.append((kind, name, values))
 
     def _pointer(self, array: Array) -> Any:
