@@ -24,7 +24,8 @@ LAYERS = {
     "tiled max pooling, with ties": lambda: (
         IMAGES,
         [nn.Conv2d(2, 4, 1), Apply(lambda x: x.detach().round() + (x - x.detach()))],
-        [nn.MaxPool2d((2, 3)), nn.Flatten(2), nn.MaxPool1d(5)],
+        [nn.MaxPool2d((2, 3)), nn.MaxPool2d(2, padding=1), nn.MaxPool2d((2, 1), dilation=2)],
+        [nn.Flatten(2), nn.MaxPool1d(2)],
     ),
     "average pooling": lambda: (
         IMAGES,

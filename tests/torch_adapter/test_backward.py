@@ -179,6 +179,32 @@ def test_only_that_weight_waits(use):
     assert run_layers(with_side_use(SIDE_USES[use], WRAPPERS["plain"]), per_tensor)[1] == 1
 
 
+@pytest.mark.parametrize(
+    ("part", "waiting"), [(slice(2, 4), [1]), (slice(0, 5, 4), [0, 1, 2])], ids=["one", "strided"]
+)
+def test_weights_side_by_side_in_one_buffer(part, waiting):
+    flat, seen = torch.arange(1.0, 7), []
+    params = [torch.nn.Parameter(torch.empty(0)) for _ in range(3)]
+    x = torch.ones(2, requires_grad=True)
+    y = x * flat[part]
+    y.register_hook(lambda _: seen.extend(i for i, p in enumerate(params) if p.grad is not None))
+    for p, data in zip(params, flat.split(2), strict=True):
+        p.data = data
+        y = y + p
+    per_tensor(AdamW(params), y.sum())
+    assert seen == waiting
+
+
+def test_a_weight_inside_a_sparse_tensor():
+    def use(x, w):
+        places = torch.arange(3).expand(2, 3)
+        diagonal = torch.sparse_coo_tensor(places, w.data[0], check_invariants=True)
+        return torch.sparse.mm(diagonal, x.view(4, 3).T).T
+
+    forward = with_side_use(use, WRAPPERS["plain"])
+    assert_same(run_layers(forward, per_tensor)[0], run_layers(forward, ordinary)[0])
+
+
 def test_waiting_weights_are_not_asked_about_at_every_layer(monkeypatch):
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(50)))
     asked, may_read = [], _graph.Readers.may_read

@@ -179,6 +179,16 @@ def test_state_that_is_refused_on_request():
     assert opt.memory == before
 
 
+def test_a_step_count_that_is_held_goes_on_counting():
+    twins = Twins("AdamW", SHAPES, last_is_frozen)
+    twins.train(2)
+    count = twins.ours.state[params_of(twins.ours)[0]]["step"]
+    for opt in twins:
+        unfreeze(opt)
+    twins.train(2)
+    assert count == 4
+
+
 def step_until_call(opt, number):
     """Presses Ctrl-C as firmstep enters its nth function. Returns whether it got that far."""
     calls = itertools.count()
