@@ -25,8 +25,8 @@ ROWS = {
 
 
 def column(page: str, section: str, heading: str) -> dict[str, float]:
-    """By model, from the section's first table."""
-    table = re.search(rf"^## {section}\n(?:(?!\|).*\n)*((?:\|.*\n)+)", page, re.MULTILINE)
+    """By model, from the section's first table of models."""
+    table = re.search(rf"^## {section}\n(?:.*\n)*?(\| Model .*\n(?:\|.*\n)+)", page, re.MULTILINE)
     assert table, section
     header, _, *rows = (
         [cell.strip(" *") for cell in line.split("|")[1:]] for line in table[1].splitlines()
