@@ -25,7 +25,7 @@ INSTRUMENT = ["-fprofile-instr-generate", "-fcoverage-mapping"]
 HEADER = (ROOT / "runtime/include/firmstep.h").read_text()
 REASONS = re.findall(r"FSTEP_\w+", HEADER.split("enum fstep_reason")[1].split("}")[0])
 MAKES_ERROR = re.compile(
-    rf"(?<!fstep_status )(?<!void )fstep_(fail|give_up)\(|(return|[?:]) ({'|'.join(REASONS)})\b"
+    rf"(?<!fstep_status )fstep_(fail|refuse_file)\(|(return|[?:]| =) ({'|'.join(REASONS)})\b"
 )
 
 
