@@ -62,7 +62,7 @@ fstep_reason fstep_memory_fault(const fstep_tensor *tensor, fstep_extent *extent
         const size_t hops = tensor->sizes[axis] - 1;
         const ptrdiff_t stride = hops ? stride_of(tensor, axis, sizeof(float)) : 0;
         alignment |= (uintptr_t)stride;
-        const size_t reach = fstep_mul(hops, stride < 0 ? -(size_t)stride : (size_t)stride);
+        const size_t reach = fstep_mul(hops, fstep_magnitude(stride));
         span = fstep_add(span, reach);
         below += stride < 0 ? reach : 0;
     }
@@ -114,15 +114,11 @@ void fstep_copy(fstep_direction direction, const fstep_tensor *tensor, const uin
 }
 #else
 static void copy_row(char *to, ptrdiff_t to_stride, const char *from, ptrdiff_t from_stride,
-                     size_t width, ptrdiff_t count) {
-    if (width == sizeof(float)) { /* a constant width makes the copy one load and one store */
-        for (ptrdiff_t i = 0; i < count; ++i) {
-            __builtin_memcpy(to + i * to_stride, from + i * from_stride, sizeof(float));
-        }
-        return;
-    }
-    for (ptrdiff_t i = 0; i < count; ++i) {
-        __builtin_memcpy(to + i * to_stride, from + i * from_stride, width);
+                     size_t width, size_t count) {
+    if (width == sizeof(float)) {
+        fstep_copy_row(to, to_stride, from, from_stride, sizeof(float), count);
+    } else {
+        fstep_copy_row(to, to_stride, from, from_stride, width, count);
     }
 }
 
@@ -151,9 +147,9 @@ void fstep_copy(fstep_direction direction, const fstep_tensor *tensor, const uin
     for (char *buffer = packed; count;) {
         const size_t row = fstep_min(count, wheels[0].size - wheels[0].index);
         if (direction == FSTEP_GATHER) {
-            copy_row(buffer, (ptrdiff_t)width, element, wheels[0].stride, width, (ptrdiff_t)row);
+            copy_row(buffer, (ptrdiff_t)width, element, wheels[0].stride, width, row);
         } else {
-            copy_row(element, wheels[0].stride, buffer, (ptrdiff_t)width, width, (ptrdiff_t)row);
+            copy_row(element, wheels[0].stride, buffer, (ptrdiff_t)width, width, row);
         }
         buffer += row * width;
         count -= row;

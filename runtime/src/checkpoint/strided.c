@@ -3,8 +3,6 @@
 
 #define SHORTEST_RUN 4 /* that repays finding its start */
 
-static size_t magnitude(ptrdiff_t stride) { return stride < 0 ? -(size_t)stride : (size_t)stride; }
-
 /* The axis along which a tensor's floats lie closest together. */
 typedef struct grain {
     ptrdiff_t stride;
@@ -16,7 +14,7 @@ static grain grain_of(const fstep_tensor *tensor) {
     grain finest = {PTRDIFF_MAX, 1, 1};
     for (size_t axis = tensor->rank, hop = 1; axis--; hop *= tensor->sizes[axis]) {
         if (tensor->sizes[axis] > 1 &&
-            magnitude(tensor->strides[axis]) < magnitude(finest.stride)) {
+            fstep_magnitude(tensor->strides[axis]) < fstep_magnitude(finest.stride)) {
             finest = (grain){tensor->strides[axis], hop, hop * tensor->sizes[axis]};
         }
     }
@@ -31,13 +29,6 @@ static char *locate(const fstep_tensor *tensor, size_t index) {
     return element;
 }
 
-static void copy_floats(char *to, ptrdiff_t to_stride, const char *from, ptrdiff_t from_stride,
-                        size_t count) {
-    for (ptrdiff_t i = 0; i < (ptrdiff_t)count; ++i) {
-        __builtin_memcpy(to + i * to_stride, from + i * from_stride, sizeof(float));
-    }
-}
-
 /* Follows the tensor's memory and hops about in `packed`, which is small enough to be cached. */
 static void copy_with_the_grain(fstep_direction direction, const fstep_tensor *tensor, grain along,
                                 size_t begin, size_t count, char *packed) {
@@ -48,9 +39,9 @@ static void copy_with_the_grain(fstep_direction direction, const fstep_tensor *t
             char *live = locate(tensor, begin + first), *stored = packed + first * sizeof(float);
             const size_t run = (length - first + along.hop - 1) / along.hop;
             if (direction == FSTEP_GATHER) {
-                copy_floats(stored, hop, live, along.stride, run);
+                fstep_copy_row(stored, hop, live, along.stride, sizeof(float), run);
             } else {
-                copy_floats(live, along.stride, stored, hop, run);
+                fstep_copy_row(live, along.stride, stored, hop, sizeof(float), run);
             }
         }
     }
