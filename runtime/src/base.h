@@ -68,6 +68,15 @@ fstep_status fstep_fail(fstep_error *error, fstep_reason reason, const char *sub
 /* A function whose name ends in `fault` gives the reason to refuse something, or this. */
 #define FSTEP_SOUND ((fstep_reason)0)
 
+/* Returns from the caller if `call` finds a fault. */
+#define FSTEP_PASS_ON(call)                                                                        \
+    do {                                                                                           \
+        const fstep_reason found = (call);                                                         \
+        if (found != FSTEP_SOUND) {                                                                \
+            return found;                                                                          \
+        }                                                                                          \
+    } while (0)
+
 static inline fstep_status fstep_refuse_if(fstep_error *error, fstep_reason fault,
                                            const char *subject) {
     return fault ? fstep_fail(error, fault, subject) : FSTEP_OK;

@@ -14,10 +14,7 @@ size_t fstep_slot_bytes(const fstep_tensor *parameter) {
 /* The tensor's memory is addressable, and clear of all that a step writes. */
 fstep_reason fstep_placement_fault(const fstep_optimizer *optimizer, const fstep_tensor *tensor) {
     fstep_extent extent;
-    const fstep_reason fault = fstep_memory_fault(tensor, &extent);
-    if (fault) {
-        return fault;
-    }
+    FSTEP_PASS_ON(fstep_memory_fault(tensor, &extent));
     const uintptr_t arena = (uintptr_t)optimizer->arena.buffer;
     const bool lent = extent.low >= optimizer->sums.low && extent.high <= optimizer->sums.high;
     if (!lent && extent.high > arena && extent.low < arena + optimizer->arena.size) {

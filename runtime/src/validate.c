@@ -8,8 +8,8 @@ static fstep_reason gradient_fault(const fstep_optimizer *optimizer, const fstep
     if (!slot || slot->gradient) {
         return slot ? FSTEP_DUPLICATE_NAME : FSTEP_UNKNOWN_NAME;
     }
-    const fstep_reason fault = fstep_likeness_fault(slot, gradient);
-    return fault ? fault : fstep_placement_fault(optimizer, gradient);
+    FSTEP_PASS_ON(fstep_likeness_fault(slot, gradient));
+    return fstep_placement_fault(optimizer, gradient);
 }
 
 fstep_status fstep_attach_gradients(fstep_optimizer *optimizer, const fstep_tensor *gradient,

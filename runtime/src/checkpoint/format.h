@@ -18,15 +18,6 @@
 #define FSTEP_MAGIC 0x706574736D726966u         /* "firmstep" */
 #define FSTEP_THE_FILE "the checkpoint"
 
-/* Returns from the caller if `call` finds a fault. */
-#define FSTEP_PASS_ON(call)                                                                        \
-    do {                                                                                           \
-        const fstep_reason found = (call);                                                         \
-        if (found != FSTEP_SOUND) {                                                                \
-            return found;                                                                          \
-        }                                                                                          \
-    } while (0)
-
 typedef struct fstep_stored_preamble {
     uint64_t magic;
     uint32_t version, record_count;
