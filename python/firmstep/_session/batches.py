@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from .._data import as_numbers
 from .._errors import InvalidArgument
 from .._settings import at_least, flag
-from .._tensors import Array, as_numbers
+from .._tensors import Array
 from .position import Position
 
 _CHUNK = 1 << 16  # elements read at a time, since an array may be a mapped file

@@ -60,8 +60,7 @@ def recognise(source: Source) -> str | None:
     return None
 
 
-def refuse_archive(source: Source) -> None:
-    """And the other files that people take for a model."""
+def refuse_mistaken_file(source: Source) -> None:
     what = mistaken_file(source.peek(0, min(OPENING_BYTES, source.size)))
     if what and not is_safetensors(source):  # whose length may spell anything
         raise Malformed(f"is {what}")
@@ -69,7 +68,7 @@ def refuse_archive(source: Source) -> None:
 
 def format_of(path: str) -> str:
     with opened(path) as source:
-        refuse_archive(source)
+        refuse_mistaken_file(source)
         if kind := recognise(source):
             return kind
         raise Malformed("is neither a firmstep or ONNX Runtime checkpoint nor safetensors")

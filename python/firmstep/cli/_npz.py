@@ -6,9 +6,10 @@ import zlib
 
 import numpy as np
 
+from .._data import as_numbers
 from .._errors import InvalidArgument, InvalidExternalData
 from .._files import reading
-from .._tensors import Array, as_numbers
+from .._tensors import Array
 
 _DAMAGE = ValueError, EOFError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error
 

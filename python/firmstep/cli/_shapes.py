@@ -8,7 +8,7 @@ from .._checkpoint.reading import outline_checkpoint
 from .._errors import InvalidArgument
 from .._source import Malformed, Source, opened
 from ..lowlevel import lib
-from ._formats import FORMATS, recognise, refuse_archive
+from ._formats import FORMATS, recognise, refuse_mistaken_file
 from ._onnx_shapes import onnx_tensors
 
 _SAFETENSORS_FLOATS = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
@@ -41,7 +41,7 @@ def read_shapes(paths: list[str]) -> dict[str, Entry]:
 
 
 def _entries(source: Source, path: str) -> _Entries:
-    refuse_archive(source)
+    refuse_mistaken_file(source)
     kind = recognise(source)
     if kind is None:
         return ((t.name, Entry(t.shape, _ONNX_FLOATS.get(t.dtype))) for t in onnx_tensors(source))

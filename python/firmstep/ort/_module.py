@@ -10,10 +10,11 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from .._checkpoint.model import Checkpoint, Parameters
+from .._data import as_input_of, as_numbers
 from .._errors import InvalidArgument, InvalidExternalData
 from .._files import FilePath, expand, replacing
 from .._source import check_beside, opened
-from .._tensors import Array, as_array, as_input_of, as_numbers
+from .._tensors import Array, as_array
 from . import _schema as schema
 from ._graph import Graph, Input, read_graph, trained_inputs
 from ._load import load_checkpoint

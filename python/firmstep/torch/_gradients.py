@@ -11,7 +11,7 @@ from ..lowlevel import ffi
 from ._roster import Member
 from ._tensors import addresses, guard, is_placed_like, is_sharded, layouts, local, view_of
 
-_ENTRY = np.dtype((np.void, ffi.sizeof("fstep_tensor")))
+_ENTRY = np.dtype((np.void, ffi.sizeof("fstep_tensor")))  # copies faster than one with fields
 
 
 class Gradients:
