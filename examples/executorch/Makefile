@@ -4,8 +4,8 @@ BUILD ?= build
 RUNTIME := ../../runtime
 ET := $(shell $(PYTHON) -c "import executorch; print(executorch.__path__[0])")
 
-CORE := $(patsubst $(RUNTIME)/src/%.c,$(BUILD)/%.o,$(wildcard $(RUNTIME)/src/*.c $(RUNTIME)/src/*/*.c))
-HEADERS := $(wildcard $(RUNTIME)/include/* $(RUNTIME)/src/*.h $(RUNTIME)/src/*/*.h $(RUNTIME)/src/*/*.inc)
+CORE := $(patsubst $(RUNTIME)/src/%.c,$(BUILD)/%.o,$(shell find $(RUNTIME)/src -name "*.c"))
+HEADERS := $(shell find $(RUNTIME)/include $(RUNTIME)/src -type f -not -name "*.c")
 ET_FLAGS := -DC10_USING_CUSTOM_GENERATED_MACROS -isystem $(ET)/include \
 	-isystem $(ET)/include/executorch/runtime/core/portable_type/c10
 # Kernels and backends register themselves, so nothing refers to their libraries.

@@ -1,12 +1,8 @@
 """AdamW and SGD for training inside a fixed memory budget."""
 
 from . import lowlevel
-from ._algorithms import SGD, AdamW
-from ._arena import file_arena
-from ._checkpoint.model import Checkpoint, GroupRecord
-from ._checkpoint.reading import load_checkpoint
-from ._checkpoint.records import save_checkpoint
-from ._errors import (
+from ._base.arena import file_arena
+from ._base.errors import (
     AccessFailed,
     Error,
     InvalidArgument,
@@ -17,14 +13,18 @@ from ._errors import (
     NotFound,
     Status,
 )
-from ._group import Group
-from ._optimizer import Memory, Optimizer, StepInfo
-from ._plan import Plan, plan
-from ._runtime import runtime_path
+from ._base.runtime import runtime_path
+from ._formats.checkpoint.model import Checkpoint, GroupRecord
+from ._formats.checkpoint.reading import load_checkpoint
+from ._formats.checkpoint.records import save_checkpoint
+from ._optimizer.algorithms import SGD, AdamW
+from ._optimizer.group import Group
+from ._optimizer.optimizer import Memory, Optimizer, StepInfo
+from ._optimizer.plan import Plan, plan
+from ._optimizer.settings import backends
 from ._schedules import ConstantSchedule, CosineSchedule, LinearSchedule, Schedule
 from ._session.footprint import Footprint
 from ._session.session import Session
-from ._settings import backends
 
 __version__ = "0.1.0"
 

@@ -4,7 +4,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from ._errors import InvalidArgument, call
+from ._base.errors import InvalidArgument, call
 from .lowlevel import ffi, lib
 
 

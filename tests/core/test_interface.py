@@ -87,8 +87,8 @@ def test_repr_shows_the_essentials():
 
 def test_the_examples_in_docstrings_are_right(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = [module.name for module in pkgutil.iter_modules(firmstep.__path__)]
-    core = ["lowlevel", *(name for name in names if name.startswith("_") and name != "__main__")]
+    names = [module.name for module in pkgutil.iter_modules(firmstep._optimizer.__path__)]
+    core = ["lowlevel", "_schedules", *(f"_optimizer.{name}" for name in names)]
     results = [doctest.testmod(importlib.import_module(f"firmstep.{name}")) for name in core]
     assert sum(result.failed for result in results) == 0
     assert sum(result.attempted for result in results) >= 15

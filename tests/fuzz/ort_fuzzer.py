@@ -15,8 +15,8 @@ import numpy as np
 
 import firmstep
 
-with atheris.instrument_imports(include=["firmstep.ort", "firmstep._source"]):
-    from firmstep._source import Malformed, Source
+with atheris.instrument_imports(include=["firmstep.ort", "firmstep._formats.source"]):
+    from firmstep._formats.source import Malformed, Source
     from firmstep.ort import _fit, _graph, _load, _module, _optimizer, _save
 
 FILES = Path(__file__).parents[1] / "ort_adapter/files"

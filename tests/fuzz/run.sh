@@ -22,7 +22,7 @@ for name in "${names[@]}"; do
         fuzzer=("$work/fuzzer")
         clang -std=c11 -O1 -g -fno-math-errno -Iruntime/include -fno-sanitize-recover=all \
             -fsanitize=fuzzer,address,undefined "tests/fuzz/${name}_fuzzer.c" \
-            runtime/src/*.c runtime/src/*/*.c -o "$work/fuzzer"
+            $(find runtime/src -name "*.c") -o "$work/fuzzer"
     fi
     folders=("$work/corpus")
     if [[ -d tests/fuzz/seeds/$name ]]; then

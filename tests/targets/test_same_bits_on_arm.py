@@ -79,7 +79,7 @@ def test_a_build_gives_the_bits_of_the_host(build, on_host, tmp_path):
 
 def test_without_its_pragma_the_core_would_give_other_bits(on_host, tmp_path):
     source = shutil.copytree(ROOT / "runtime/src", tmp_path / "src")
-    base = source / "base.h"
+    base = source / "base/base.h"
     base.write_text(base.read_text().replace("fp-contract=off", "fp-contract=fast"))
     found = digests(CORTEX_M4F, tmp_path, "-O2", core=sorted(source.rglob("*.c")))
     assert found["scalar"] != on_host["scalar"]

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from .._arena import touch
-from .._errors import InvalidState, MemoryAllocationFailed
-from .._gradients import present
-from .._optimizer import Optimizer
-from .._plan import sum_bytes
-from .._sizes import format_shortfall, format_size
-from .._tensors import Array
+from .._base.arena import touch
+from .._base.errors import InvalidState, MemoryAllocationFailed
+from .._base.sizes import format_shortfall, format_size
+from .._base.tensors import Array
+from .._optimizer.gradients import present
+from .._optimizer.optimizer import Optimizer
+from .._optimizer.plan import sum_bytes
 from ..lowlevel import ffi, lib
 
 #: An arena lends one sum, so it has one user at a time.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
-from .._errors import InvalidArgument, NonFiniteGradient
-from .._tensors import Array
+from .._base.errors import InvalidArgument, NonFiniteGradient
+from .._base.tensors import Array
 from .batches import Rows, Stream
 from .position import Position
 from .resume import Saver

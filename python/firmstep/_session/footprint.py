@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._sizes import format_size
+from .._base.sizes import format_size
 
 
 class Footprint(NamedTuple):

@@ -4,10 +4,10 @@ import json
 import time
 from typing import Any
 
-from .._checkpoint.reading import outline_checkpoint
-from .._errors import InvalidExternalData, NotFound
-from .._files import FilePath
-from .._optimizer import Optimizer
+from .._base.errors import InvalidExternalData, NotFound
+from .._base.files import FilePath
+from .._formats.checkpoint.reading import outline_checkpoint
+from .._optimizer.optimizer import Optimizer
 from .position import Position
 
 _PROPERTY = "firmstep.fit"

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from .._errors import InvalidArgument
-from .._files import FilePath
-from .._gradients import by_name
-from .._optimizer import Optimizer
-from .._settings import at_least
-from .._tensors import Array, Tensors, address_of, as_array, named
+from .._base.errors import InvalidArgument
+from .._base.files import FilePath
+from .._base.tensors import Array, Tensors, address_of, as_array, named
+from .._optimizer.gradients import by_name
+from .._optimizer.optimizer import Optimizer
+from .._optimizer.settings import at_least
 from .accumulator import Accumulator
 from .footprint import Footprint
 

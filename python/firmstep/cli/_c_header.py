@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 
-from .._plan import Plan
+from .._optimizer.plan import Plan
 
 _HEADER = """\
 /* Written by `firmstep plan --c-header`.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._source import Malformed, Source
+from .._formats.source import Malformed, Source
 from ..ort._graph import trained_inputs
 
 # Field numbers, from onnx.proto.

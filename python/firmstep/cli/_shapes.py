@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .._checkpoint.plain import DTYPES, read_header
-from .._checkpoint.reading import outline_checkpoint
-from .._errors import InvalidArgument
-from .._source import Malformed, Source, opened
+from .._base.errors import InvalidArgument
+from .._formats.checkpoint.reading import outline_checkpoint
+from .._formats.safetensors import DTYPES, read_header
+from .._formats.source import Malformed, Source, opened
 from ..lowlevel import lib
 from ._formats import FORMATS, recognise, refuse_mistaken_file
 from ._onnx_shapes import onnx_tensors

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from .._checkpoint.model import Checkpoint
-from .._checkpoint.plain import widen
-from .._errors import InvalidArgument, InvalidExternalData
-from .._files import expand
-from .._settings import CODECS
-from .._source import opened
-from .._tensors import dtype_name, format_name
+from .._base.errors import InvalidArgument, InvalidExternalData
+from .._base.files import expand
+from .._base.tensors import dtype_name, format_name
+from .._formats.checkpoint.model import Checkpoint
+from .._formats.safetensors import widen
+from .._formats.source import opened
+from .._optimizer.settings import CODECS
 from ._formats import FORMATS, format_of, recognise
 
 _BY_EXTENSION = {".safetensors": "safetensors", ".ckpt": "ort", ".ort": "ort"}

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from .._checkpoint.model import Checkpoint, GroupRecord
-from .._files import expand
+from .._base.files import expand
+from .._base.sizes import format_size
+from .._base.tensors import Array, dtype_name, format_name, format_shape
+from .._formats.checkpoint.model import Checkpoint, GroupRecord
+from .._optimizer.settings import ALGORITHMS
 from .._schedules import Schedule
-from .._settings import ALGORITHMS
-from .._sizes import format_size
-from .._tensors import Array, dtype_name, format_name, format_shape
 from ._formats import FORMATS, format_of
 
 

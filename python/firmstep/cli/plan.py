@@ -5,11 +5,11 @@ import math
 from fnmatch import fnmatchcase
 from typing import Any
 
-from .._budget import parse_budget
-from .._errors import InvalidArgument
-from .._plan import Plan, choices, plan
-from .._settings import ALGORITHMS, CODECS
-from .._sizes import format_size
+from .._base.budget import parse_budget
+from .._base.errors import InvalidArgument
+from .._base.sizes import format_size
+from .._optimizer.plan import Plan, choices, plan
+from .._optimizer.settings import ALGORITHMS, CODECS
 from ._c_header import c_header
 from ._shapes import Entry, read_shapes
 

@@ -8,15 +8,15 @@ import zlib
 from pathlib import Path
 from typing import Any
 
-from .._algorithms import SGD, AdamW
-from .._checkpoint.reading import outline_checkpoint
-from .._errors import AccessFailed, InvalidArgument, NonFiniteGradient
-from .._files import expand, reading
-from .._optimizer import Optimizer
+from .._base.errors import AccessFailed, InvalidArgument, NonFiniteGradient
+from .._base.files import expand, reading
+from .._formats.checkpoint.reading import outline_checkpoint
+from .._formats.npz import read_inputs
+from .._optimizer.algorithms import SGD, AdamW
+from .._optimizer.optimizer import Optimizer
+from .._optimizer.settings import CODECS, at_least
 from .._schedules import ConstantSchedule, CosineSchedule, LinearSchedule
 from .._session.session import Session
-from .._settings import CODECS, at_least
-from ._npz import read_inputs
 
 _SCHEDULES = {"constant": ConstantSchedule, "linear": LinearSchedule, "cosine": CosineSchedule}
 

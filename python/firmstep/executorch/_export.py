@@ -13,10 +13,10 @@ from executorch.extension.pybindings._C import _get_operator_names
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from .._errors import Error, InvalidArgument
-from .._files import FilePath, expand, replacing
+from .._base.errors import Error, InvalidArgument
+from .._base.files import FilePath, expand, replacing
+from .._tracing.layers import blaming_a_layer, layers_using, refusal
 from ._check import check
-from ._layers import blaming_a_layer, layers_using, refusal
 from ._module import Module
 from ._random import COUNTER, PERIOD
 from ._trace import Graph, Tensors, capture, eager, evaluating, run

@@ -11,9 +11,9 @@ import torch
 from executorch.extension.pybindings import _C as runtime
 from numpy.typing import ArrayLike, NDArray
 
-from .._data import as_input_of, as_numbers
-from .._errors import InvalidArgument, InvalidExternalData
-from .._files import FilePath, expand, reading, replacing
+from .._base.data import as_input_of, as_numbers
+from .._base.errors import InvalidArgument, InvalidExternalData
+from .._base.files import FilePath, expand, reading, replacing
 from ._facts import places_in_ptd, places_in_pte, read_facts
 from ._names import BUFFER_NAMES, EVALUATE, FIRST_GRADIENT, PARAMETER_NAMES, TRAIN
 from ._random import COUNTER

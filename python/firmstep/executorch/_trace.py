@@ -15,9 +15,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
-from .._errors import InvalidArgument
+from .._base.errors import InvalidArgument
+from .._tracing.layers import blaming_a_layer, layer_of, refusal
 from ._decompositions import decompositions
-from ._layers import blaming_a_layer, layer_of, refusal
 from ._random import COUNTER, PERIOD, CountedRandom
 
 Tensors = dict[str, Tensor]

@@ -7,11 +7,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._checkpoint.model import Checkpoint, GroupRecord, Property, check_checkpoint
-from .._errors import InvalidArgument
+from .._base.errors import InvalidArgument
+from .._base.tensors import Array, as_array, dtype_name, encode_name
+from .._formats.checkpoint.model import Checkpoint, GroupRecord, Property, check_checkpoint
+from .._optimizer.settings import number
 from .._schedules import LinearSchedule
-from .._settings import number
-from .._tensors import Array, as_array, dtype_name, encode_name
 from ..lowlevel import lib
 from . import _schema as schema
 

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from .._source import MAX_FILE_BYTES, Malformed, Source
+from .._formats.source import MAX_FILE_BYTES, Malformed, Source
 
 _MAX_SLOTS = 16  # more than any of our schemas has
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from .._source import MAX_FILE_BYTES, Malformed, Source
+from .._formats.source import MAX_FILE_BYTES, Malformed, Source
 from ._flatbuffer import Table, identifier, root
 
 _FLOAT, _INT, _STRING = 1, 2, 3  # attribute types, the same in both formats

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from .._checkpoint.model import Checkpoint, GroupRecord, Parameters, Property
-from .._files import FilePath, expand
-from .._source import Malformed, Source, check_beside, opened
-from .._tensors import Array
+from .._base.files import FilePath, expand
+from .._base.tensors import Array
+from .._formats.checkpoint.model import Checkpoint, GroupRecord, Parameters, Property
+from .._formats.source import Malformed, Source, check_beside, opened
 from ..lowlevel import lib
 from . import _schema as schema
 from ._fit import DataLossWarning

@@ -9,12 +9,12 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from .._checkpoint.model import Checkpoint, Parameters
-from .._data import as_input_of, as_numbers
-from .._errors import InvalidArgument, InvalidExternalData
-from .._files import FilePath, expand, replacing
-from .._source import check_beside, opened
-from .._tensors import Array, as_array
+from .._base.data import as_input_of, as_numbers
+from .._base.errors import InvalidArgument, InvalidExternalData
+from .._base.files import FilePath, expand, replacing
+from .._base.tensors import Array, as_array
+from .._formats.checkpoint.model import Checkpoint, Parameters
+from .._formats.source import check_beside, opened
 from . import _schema as schema
 from ._graph import Graph, Input, read_graph, trained_inputs
 from ._load import load_checkpoint

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from .._algorithms import SGD, AdamW
-from .._files import FilePath
-from .._source import Malformed, opened
-from .._tensors import Tensors
+from .._base.files import FilePath
+from .._base.tensors import Tensors
+from .._formats.source import Malformed, opened
+from .._optimizer.algorithms import SGD, AdamW
 from ._graph import Node, read_graph
 
 _MAX_BYTES = 2**18  # real ones hold no tensors, and have a few kilobytes at most

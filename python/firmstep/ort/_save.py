@@ -8,11 +8,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .._checkpoint.model import Checkpoint, GroupRecord, Property
-from .._errors import InvalidArgument
-from .._files import FilePath, expand, replacing
-from .._source import check_beside
-from .._tensors import Array
+from .._base.errors import InvalidArgument
+from .._base.files import FilePath, expand, replacing
+from .._base.tensors import Array
+from .._formats.checkpoint.model import Checkpoint, GroupRecord, Property
+from .._formats.source import check_beside
 from . import _schema as schema
 from ._fit import DataLossWarning, fit
 from ._schema import Entry, Group, ModuleState, Properties, Root, State, Tensor

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._optimizer import Options
+from .._optimizer.optimizer import Options
 from .._schedules import Schedule
 from ._core import AdamWCore, SGDCore
 from ._optimizer import Optimizer

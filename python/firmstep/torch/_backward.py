@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch._C._autograd import _saved_tensors_hooks_disable
 
-from .._errors import InvalidArgument, InvalidState
-from .._optimizer import StepInfo
+from .._base.errors import InvalidArgument, InvalidState
+from .._optimizer.optimizer import StepInfo
 from ._binding import Binding
 from ._graph import Node, Readers, feeders_of, feeders_of_tied_weights, is_sealed
 from ._ranks import Ranks

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._optimizer import StepInfo
-from .._tensors import TensorTable
+from .._base.tensors import TensorTable
+from .._optimizer.optimizer import StepInfo
 from ._core import Core
 from ._gradients import Gradients
 from ._roster import Member, Roster

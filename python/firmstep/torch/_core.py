@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from .. import _optimizer
-from .._arena import address_space
-from .._errors import Error, NonFiniteGradient
-from .._group import Group
-from .._specs import GroupSpecs
-from .._tensors import Array, TensorTable, address_of, as_parameter, encode_name
+from .._base.arena import address_space
+from .._base.errors import Error, NonFiniteGradient
+from .._base.tensors import Array, TensorTable, address_of, as_parameter, encode_name
+from .._optimizer import optimizer as _optimizer
+from .._optimizer.group import Group
+from .._optimizer.specs import GroupSpecs
 from ..lowlevel import ffi, lib
 from ._threads import torch_threads, use_torch_threads
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
-from .._errors import InvalidArgument
-from .._tensors import Array, TensorTable
+from .._base.errors import InvalidArgument
+from .._base.tensors import Array, TensorTable
 from ..lowlevel import ffi
 from ._roster import Member
 from ._tensors import addresses, guard, is_placed_like, is_sharded, layouts, local, view_of

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import InvalidArgument
-from .._settings import CODECS
-from .._state import decode_moment, encode_moment
-from .._tensors import Array
+from .._base.errors import InvalidArgument
+from .._base.tensors import Array
+from .._optimizer.settings import CODECS
+from .._optimizer.state import decode_moment, encode_moment
 from ..lowlevel import lib
 from ._tensors import is_placed_like, is_sharded, local, sharded_like
 

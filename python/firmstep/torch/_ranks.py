@@ -19,9 +19,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .._errors import Error, InvalidArgument, InvalidState, MemoryAllocationFailed
-from .._optimizer import StepInfo
-from .._tensors import TensorTable
+from .._base.errors import Error, InvalidArgument, InvalidState, MemoryAllocationFailed
+from .._base.tensors import TensorTable
+from .._optimizer.optimizer import StepInfo
 from ..lowlevel import lib
 from ._binding import Binding
 from ._settings import ParamGroup

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from .._errors import InvalidArgument, MemoryAllocationFailed
-from .._group import Group
-from .._optimizer import Memory
-from .._plan import plan
-from .._settings import ALGORITHMS
-from .._sizes import format_shortfall
-from .._tensors import Array, address_of
+from .._base.errors import InvalidArgument, MemoryAllocationFailed
+from .._base.sizes import format_shortfall
+from .._base.tensors import Array, address_of
+from .._optimizer.group import Group
+from .._optimizer.optimizer import Memory
+from .._optimizer.plan import plan
+from .._optimizer.settings import ALGORITHMS
 from ._core import Core
 from ._moments import Moment, moments_of
 from ._settings import ParamGroup, settings_of

@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .._errors import InvalidArgument, call
-from .._group import Group
+from .._base.errors import InvalidArgument, call
+from .._optimizer.group import Group
+from .._optimizer.settings import Algorithm, make_hyper, number
 from .._schedules import schedule_to_c
-from .._settings import Algorithm, make_hyper, number
 from ..lowlevel import lib
 
 ParamGroup = dict[str, Any]

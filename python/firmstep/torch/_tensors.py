@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import TensorGuards
 
-from .._errors import InvalidArgument
-from .._tensors import Array
+from .._base.errors import InvalidArgument
+from .._base.tensors import Array
 
 _kind_of = attrgetter("dtype", "shape", "is_cpu")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._handle import Handle
+from .._optimizer.handle import Handle
 from ..lowlevel import ffi, lib
 
 

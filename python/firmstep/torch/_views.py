@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._tensors import Array
+from .._base.tensors import Array
 from ._core import Core
 from ._moments import Int8Entry, Moment
 from ._roster import Member

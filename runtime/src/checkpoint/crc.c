@@ -34,7 +34,7 @@ uint32_t fstep_crc_shift(size_t size) {
 }
 
 #if FSTEP_HAS_AVX
-#include "../kernels/x86.h"
+#include "../lanes/x86.h"
 
 #include <cpuid.h>
 

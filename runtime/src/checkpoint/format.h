@@ -8,7 +8,7 @@
 #ifndef FSTEP_FORMAT_H
 #define FSTEP_FORMAT_H
 
-#include "../optimizer.h"
+#include "../optimizer/optimizer.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "checkpoints are little-endian: leave this folder out on a big-endian target"

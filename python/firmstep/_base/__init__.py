@@ -1,0 +1,1 @@
+"""What every part needs: errors, sizes, tensors, files, memory and threads."""

@@ -1,0 +1,1 @@
+"""File formats, apart from any running optimizer."""

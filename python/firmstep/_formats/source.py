@@ -1,0 +1,94 @@
+"""Reads parts of a file that may be damaged, at a cost in proportion to its size."""
+
+import io
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from .._base.errors import InvalidExternalData
+from .._base.files import FilePath, expand, reading
+from .._base.tensors import Array
+from .checkpoint.reading import placeholder
+
+MAX_FILE_BYTES = 2**31 - 1
+"""The limit of both FlatBuffers and protobuf."""
+
+
+class Malformed(Exception):
+    """Says what is wrong with a file. `opened` adds the file's name."""
+
+
+class Source:
+    """Offsets can name the same bytes any number of times, so what is read is also counted."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.size = file.seek(0, io.SEEK_END)
+        self.allow_rereads(2)  # a tensor's name may be shared with its state
+
+    def allow_rereads(self, times: int) -> None:
+        self._allowance = times * self.size
+
+    def peek(self, offset: int, count: int) -> bytes:
+        """A few bytes, which are not counted."""
+        self._seek(offset, count)
+        data = self._file.read(count)
+        _check_complete(len(data), count)
+        return data
+
+    def read(self, offset: int, count: int) -> bytes:
+        self._spend(offset, count)
+        return self.peek(offset, count)
+
+    def array(
+        self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], values: bool
+    ) -> Array:
+        """A new array, from little-endian bytes. Without `values`, only its place is checked."""
+        count = math.prod(shape) * dtype.itemsize
+        self._spend(offset, count)
+        if not values:
+            return placeholder(offset, dtype, shape)
+        data = np.empty(count, np.uint8)
+        _check_complete(self._file.readinto(data), count)  # type: ignore[attr-defined]
+        return data.view(dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)
+
+    def _seek(self, offset: int, count: int) -> None:
+        if not 0 <= offset <= self.size - count:
+            raise Malformed(
+                f"is truncated or damaged: it has {self.size:,} bytes, "
+                f"but claims {count:,} at offset {offset:,}"
+            )
+        self._file.seek(offset)
+
+    def _spend(self, offset: int, count: int) -> None:
+        self._seek(offset, count)
+        self._allowance -= count
+        if self._allowance < 0:
+            raise Malformed("is damaged: its offsets point at the same bytes over and over")
+
+
+def _check_complete(received: int, count: int) -> None:
+    if received != count:
+        raise Malformed("was truncated while it was being read")
+
+
+@contextmanager
+def opened(path: FilePath) -> Iterator[Source]:
+    """What goes wrong inside the block becomes an error that names the file."""
+    try:
+        with reading(path) as file:
+            yield Source(file)
+    except Malformed as fault:
+        raise InvalidExternalData(f"{expand(path)} {fault}") from None
+
+
+def check_beside(path: str, data: str) -> None:
+    """The data of the file at `path` must lie in its folder, once every link is followed."""
+    folders = os.path.realpath(os.path.dirname(path)), os.path.dirname(os.path.realpath(path))
+    if not any(map(Path(os.path.realpath(data)).is_relative_to, folders)):
+        raise InvalidExternalData(f"{path} keeps data in {data!r}, which leads out of its folder")

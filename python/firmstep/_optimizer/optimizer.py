@@ -1,0 +1,347 @@
+"""What AdamW and SGD have in common."""
+
+import numbers
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, NoReturn, TypedDict
+
+from .._base.budget import parse_budget
+from .._base.errors import BAD_NUMBERS, Error, InvalidArgument, call, exception_for, text
+from .._base.files import FilePath
+from .._base.sizes import format_size
+from .._base.tensors import Array, Tensors, TensorTable, as_parameter
+from .._formats.checkpoint.extras import frozen_arrays
+from .._formats.checkpoint.model import Checkpoint, Parameters, Property
+from ..lowlevel import ffi, lib
+from . import live
+from .gradients import GradientCache, by_name, present
+from .group import Group
+from .handle import Handle
+from .plan import plan_for
+from .settings import ALGORITHMS, BACKENDS, CODECS, choose, flag, key_of, norm_to_c
+from .specs import GroupSpecs, as_group, as_groups
+from .state import State
+
+
+class StepInfo(NamedTuple):
+    grad_norm: float
+    """The L2 norm of all the gradients together, before clipping."""
+    applied: bool
+    """False if `nonfinite="skip"` left the step out."""
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    used: int
+    budget: int
+
+    def __str__(self) -> str:
+        return f"{format_size(self.used)} of {format_size(self.budget)}"
+
+
+class Options(TypedDict, total=False):
+    """The keywords that both optimizers take; `Optimizer` explains them."""
+
+    budget: int | str | None
+    arena: Any
+    state_dtype: str
+    max_grad_norm: float | None
+    nonfinite: str
+    defer_state: bool
+    threads: int | None
+    backend: str | None
+    frozen: Mapping[str, Any] | None
+
+
+_new_tuple = tuple.__new__  # a third of the cost of StepInfo(...)
+
+
+class Optimizer:
+    """The base of `AdamW` and `SGD`. Every method does all of its work or none.
+
+    Args:
+        budget: A hard cap on the optimizer's memory, in bytes or as text such as "64KiB".
+            None is exactly what `plan` gives, which leaves no room for `add_group`.
+        arena: A writable buffer to live in, in place of the optimizer's own.
+        state_dtype: "float32", "bfloat16" or "int8". Parameters always stay float32.
+        max_grad_norm: Scales the gradients, as they are read, to at most this global L2 norm.
+        nonfinite: Whether a step with bad numbers should "raise" or "skip".
+        defer_state: Reserves a tensor's moments at its first gradient, not now.
+        threads: The most threads that a large step uses. None is one a CPU, up to 8.
+        backend: One of `backends()`. None is the fastest.
+        frozen: Tensors of any dtype that are not trained, but are saved and loaded. None is
+            those that `params` bring along, if they come from `firmstep.ort`.
+    """
+
+    algorithm: ClassVar[str]
+    _may_be_empty: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        params: Tensors,
+        defaults: Mapping[str, Any],
+        *,
+        budget: int | str | None = None,
+        arena: Any = None,
+        state_dtype: str = "float32",
+        max_grad_norm: float | None = None,
+        nonfinite: str = "raise",
+        defer_state: bool = False,
+        threads: int | None = None,
+        backend: str | None = None,
+        frozen: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._algorithm = ALGORITHMS[self.algorithm]
+        self._defaults = dict(defaults)
+        self._skip = choose("nonfinite", nonfinite, {"raise": False, "skip": True})
+        if threads is not None and not (isinstance(threads, numbers.Integral) and threads > 0):
+            raise InvalidArgument(f"threads must be a positive integer or None, not {threads!r}")
+        config = ffi.new("fstep_config *")
+        config.algorithm = self._algorithm.cdata
+        config.state = choose("state_dtype", state_dtype, CODECS)
+        config.max_grad_norm = norm_to_c(max_grad_norm)
+        config.defer_state = flag("defer_state", defer_state)
+        if backend is not None:
+            config.backend = choose("backend", backend, BACKENDS)
+        cap = None if budget is None else parse_budget(budget)
+
+        specs = GroupSpecs(self._algorithm, as_groups(params), defaults, as_parameter)
+        # A default is checked even if every group overrides it, since a later group may not.
+        call(lib.fstep_check_hyper, config.algorithm, specs.defaults)
+        if not specs.tensors and not self._may_be_empty:
+            raise InvalidArgument("params is empty; was it a generator that is already used up?")
+        self._handle = Handle(
+            config, specs, plan_for(self.algorithm, state_dtype, specs), cap, arena
+        )
+        self._params = dict(zip(specs.table.names, specs.tensors, strict=True))
+        self._groups: list[Group] = []
+        self._gradients = GradientCache()
+        self._bound: tuple[TensorTable, object] | None = None
+        self._report = ffi.new("fstep_report *")
+        self._error = ffi.new("fstep_error *")
+        self._threads = self._handle.use_threads(threads)
+        #: How many steps `nonfinite="skip"` has left out.
+        self.skipped_steps = 0
+        #: Saved with the parameters, and loaded in place. A load adds those that are not here.
+        self.frozen: dict[str, Any] = frozen_arrays(frozen or {})
+        if frozen is None and isinstance(params, Parameters):
+            self.frozen = {k: v for k, v in params.frozen.items() if k not in self._params}
+        #: Your own ints, floats and text. They are saved, and a load replaces them.
+        self.properties: dict[str, Property] = {}
+
+    def step(self, gradients: Tensors | None = None) -> StepInfo:
+        """Updates, in place, each parameter that has a gradient. Gradients are only read.
+
+        `gradients` maps names to float32 arrays of any strides, or lists them in the order of the
+        parameters. A missing one, or None, leaves that parameter alone. With no argument, the
+        step reads the arrays given to `bind`.
+        """
+        handle = self._handle
+        with handle.lock:
+            table, _alive = self._describe(gradients)
+            if lib.fstep_step(handle.cdata, table.cdata, table.count, self._report, self._error):
+                return self._refused(table)
+            return _new_tuple(StepInfo, (self._report.grad_norm, True))
+
+    def _describe(self, gradients: Tensors | None) -> tuple[TensorTable, object]:
+        if type(gradients) is dict:
+            return self._gradients.describe(gradients)
+        if gradients is not None:
+            return self._gradients.describe(by_name(gradients, self._params))
+        if self._bound is None:
+            raise InvalidArgument("step() needs gradients: pass them, or call bind() first")
+        return self._bound
+
+    def _refused(self, table: TensorTable) -> StepInfo:
+        if self._skip and self._error.reason in BAD_NUMBERS:
+            self.skipped_steps += 1
+            return StepInfo(self._report.grad_norm, False)
+        raise self._refusal(table)
+
+    def _refusal(self, table: TensorTable) -> Error:
+        error = exception_for(self._error, table.describe)
+        if self._error.reason == lib.FSTEP_SHAPE_MISMATCH:
+            return InvalidArgument(f"{error}, {self._params[text(self._error.subject)].shape}")
+        return error
+
+    def _check_gradients(self, table: TensorTable) -> None:
+        """All that a step checks, but for the values. The caller holds the lock."""
+        if lib.fstep_check_gradients(self._handle.cdata, table.cdata, table.count, self._error):
+            raise self._refusal(table)
+
+    def bind(self, gradients: Tensors | None) -> None:
+        """Makes `step()` read these arrays, which you refill between steps. None lets them go."""
+        with self._handle.lock:
+            if gradients is None:
+                self._bound = None
+                return
+            names, arrays = present(by_name(gradients, self._params))
+            table = TensorTable("gradient", names, arrays)
+            self._check_gradients(table)
+            self._bound = table, arrays
+
+    def add_group(self, params: Tensors, **settings: Any) -> Group:
+        """Adds parameters, or a group dict, inside the budget. Other settings are the defaults."""
+        group = {**as_group(params), **settings}
+        with self._handle.lock:
+            self._add(
+                GroupSpecs(
+                    self._algorithm, [group], self._defaults, as_parameter, len(self._params)
+                )
+            )
+            return self._all_groups()[-1]
+
+    def _add(self, specs: GroupSpecs) -> None:
+        """The arrays are held before the core sees them, in case an interrupt comes between."""
+        pairs = zip(specs.table.names, specs.tensors, strict=True)
+        new = {name: array for name, array in pairs if name not in self._params}
+        used = lib.fstep_used_bytes(self._handle.cdata)
+        try:
+            self._params.update(new)
+            add = lib.fstep_add_groups
+            self._handle.call(add, specs.cdata, specs.count, describe=specs.table.describe)
+        finally:
+            if lib.fstep_used_bytes(self._handle.cdata) == used:
+                for name in new:
+                    self._params.pop(name, None)
+        self._handle.touch_deferred_state()
+
+    def allocate_state(self) -> None:
+        """Reserves all deferred state now."""
+        self._handle.call(lib.fstep_allocate_state)
+
+    def save(
+        self,
+        path: FilePath,
+        *,
+        weights_only: bool = False,
+        properties: Mapping[str, Property] | None = None,
+        frozen: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Writes a checkpoint. Whenever power fails, `path` is the whole old file or the new one.
+
+        `properties` and `frozen` go on top of the optimizer's own, for this file only.
+        """
+        live.save(self, path, frozen or {}, properties or {}, weights_only)
+
+    def load(
+        self, path: FilePath, *, weights_only: bool = False, convert_state: bool = False
+    ) -> None:
+        """Verifies a checkpoint, then loads it in place: weights, state, settings and properties.
+
+        `weights_only` also takes plain safetensors. `convert_state` allows moments that were saved
+        with another `state_dtype`.
+        """
+        live.load(self, path, weights_only, convert_state)
+
+    def checkpoint(self) -> Checkpoint:
+        """A copy of all that `save` writes."""
+        return live.checkpoint(self)
+
+    def restore(
+        self, checkpoint: Checkpoint, *, weights_only: bool = False, convert_state: bool = False
+    ) -> None:
+        """`load`, from memory. A checkpoint without groups starts the state afresh."""
+        live.restore(self, checkpoint, weights_only, convert_state)
+
+    def _all_groups(self) -> list[Group]:
+        with self._handle.lock:
+            last = self._groups[-1]._cdata if self._groups else ffi.NULL
+            while last := lib.fstep_next_group(self._handle.cdata, last):
+                self._groups.append(Group(self._handle, self._algorithm, last))
+        return self._groups
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        return tuple(self._all_groups())
+
+    @property
+    def params(self) -> Mapping[str, Array]:
+        """The parameters by name: the caller's own memory."""
+        return MappingProxyType(self._params)
+
+    @property
+    def state(self) -> State:
+        return State(self._handle, self._algorithm, self._params)
+
+    @property
+    def memory(self) -> Memory:
+        with self._handle.lock:
+            return Memory(lib.fstep_used_bytes(self._handle.cdata), self._handle.budget)
+
+    @property
+    def step_count(self) -> int:
+        """How many steps have been applied."""
+        return int(self._all_groups()[0].step_count)
+
+    @property
+    def lr(self) -> float:
+        """The rate of the first group's next step. Setting it sets every group's."""
+        return float(self._all_groups()[0].lr)
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self._set_all(lr=lr)
+
+    @property
+    def initial_lr(self) -> float:
+        """The rate that the first group's schedule scales. Setting it sets both rates of all."""
+        return float(self._all_groups()[0].initial_lr)
+
+    @initial_lr.setter
+    def initial_lr(self, lr: float) -> None:
+        self._set_all(initial_lr=lr)
+
+    def _set_all(self, **rate: float) -> None:
+        with self._handle.lock:  # a rate that the first group takes, all take
+            try:
+                for group in self._all_groups():
+                    group.update(**rate)
+            except KeyboardInterrupt:
+                self._set_all(**rate)
+                raise
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return float(self._config.max_grad_norm) or None
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, norm: float | None) -> None:
+        self._handle.call(lib.fstep_set_max_grad_norm, norm_to_c(norm))
+
+    @property
+    def backend(self) -> str:
+        return key_of(BACKENDS, self._config.backend)
+
+    @property
+    def threads(self) -> int:
+        return self._threads
+
+    @property
+    def state_dtype(self) -> str:
+        return key_of(CODECS, self._config.state)
+
+    @property
+    def _config(self) -> Any:
+        return lib.fstep_get_config(self._handle.cdata)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Refuses a setting that would look accepted and have no effect."""
+        if name in ALGORITHMS[self.algorithm].settings and name != "lr":
+            raise AttributeError(f"{name} belongs to a group: set opt.groups[i].{name}")
+        if name in Options.__annotations__ and name not in ("max_grad_norm", "frozen"):
+            raise AttributeError(f"{name} is fixed when the optimizer is made")
+        super().__setattr__(name, value)
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"{type(self).__name__} points into its parameters' memory, so it cannot be pickled or "
+            "copied; use save() and load(), or checkpoint() and restore()"
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"<firmstep.{type(self).__name__}: {len(self._params)} tensors, "
+            f"step {self.step_count}, {self.memory}, {self.backend}>"
+        )

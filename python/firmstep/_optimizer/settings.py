@@ -1,0 +1,132 @@
+"""Translates settings between Python and C. The core checks their ranges."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .._base.errors import InvalidArgument
+from .._schedules import schedule_from_c, schedule_to_c
+from ..lowlevel import ffi, lib
+
+K = TypeVar("K")
+T = TypeVar("T")
+
+
+class Algorithm(NamedTuple):
+    title: str
+    cdata: Any
+    settings: tuple[str, ...]
+    moments: tuple[str, ...]  # torch's names for them
+
+
+_SHARED = ("weight_decay", "maximize", "schedule")
+ALGORITHMS = {
+    "adamw": Algorithm(
+        "AdamW",
+        lib.fstep_adamw(),
+        ("lr", "betas", "eps", "amsgrad", "variant", "correct_bias", *_SHARED),
+        ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+    ),
+    "sgd": Algorithm(
+        "SGD",
+        lib.fstep_sgd(),
+        ("lr", "momentum", "dampening", "nesterov", *_SHARED),
+        ("momentum_buffer",),
+    ),
+}
+CODECS = {
+    "float32": lib.fstep_float32_state(),
+    "bfloat16": lib.fstep_bfloat16_state(),
+    "int8": lib.fstep_int8_state(),
+}
+VARIANTS = {"torch": lib.FSTEP_TORCH, "huggingface": lib.FSTEP_HUGGINGFACE}
+BACKENDS = {
+    name: backend
+    for name in ("avx512", "avx2", "neon", "scalar")
+    if lib.fstep_backend_usable(backend := getattr(lib, f"FSTEP_{name.upper()}"))
+}
+_FLAGS = ("amsgrad", "correct_bias", "nesterov", "maximize")
+
+
+def backends() -> list[str]:
+    """The vector backends that this CPU can run, the fastest first. All give the same bits."""
+    return list(BACKENDS)
+
+
+def choose(setting: str, value: object, choices: Mapping[str, T]) -> T:
+    if not isinstance(value, str) or value not in choices:
+        raise InvalidArgument(f"{setting} must be one of {list(choices)}, not {value!r}")
+    return choices[value]
+
+
+def key_of(choices: Mapping[K, T], value: T) -> K:
+    return next(name for name, choice in choices.items() if choice == value)
+
+
+def number(setting: str, value: Any) -> float:
+    try:
+        if not isinstance(value, str | bytes | bool):
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise InvalidArgument(f"{setting} must be a number, not {value!r}")
+
+
+def at_least(minimum: int, name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise InvalidArgument(f"{name} must be an integer of at least {minimum}, not {value!r}")
+    return int(value)
+
+
+def flag(setting: str, value: object) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise InvalidArgument(f"{setting} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def norm_to_c(max_grad_norm: float | None) -> float:
+    if max_grad_norm is None:
+        return 0.0
+    norm = number("max_grad_norm", max_grad_norm)
+    if norm == 0:  # which C would take for "no clipping"
+        raise InvalidArgument("max_grad_norm must be positive; use None for no clipping")
+    return norm
+
+
+def make_hyper(algorithm: Algorithm, settings: Mapping[str, Any], base: Any = None) -> Any:
+    """A new fstep_hyper: `base`, or the algorithm's defaults, with `settings` on top."""
+    hyper = ffi.new("fstep_hyper *", base[0] if base else lib.fstep_default_hyper(algorithm.cdata))
+    for name, value in settings.items():
+        if name not in algorithm.settings:
+            raise InvalidArgument(
+                f"{algorithm.title} has no setting {name!r}; it has {', '.join(algorithm.settings)}"
+            )
+        if name == "betas":
+            hyper.beta1, hyper.beta2 = _betas(value)
+        elif name == "variant":
+            hyper.variant = choose(name, value, VARIANTS)
+        elif name == "schedule":
+            hyper.schedule = schedule_to_c(value)
+        else:
+            setattr(hyper, name, flag(name, value) if name in _FLAGS else number(name, value))
+    return hyper
+
+
+def _betas(value: Any) -> tuple[float, float]:
+    try:
+        first, second = value
+    except (TypeError, ValueError):
+        raise InvalidArgument(f"betas must be a pair of numbers, not {value!r}") from None
+    return number("betas", first), number("betas", second)
+
+
+def read_setting(hyper: Any, name: str) -> Any:
+    if name == "betas":
+        return hyper.beta1, hyper.beta2
+    if name == "variant":
+        return key_of(VARIANTS, hyper.variant)
+    if name == "schedule":
+        return schedule_from_c(hyper.schedule)
+    return getattr(hyper, name)

@@ -1,0 +1,1 @@
+"""Captures a torch model as a graph, for the compiler and for ExecuTorch."""

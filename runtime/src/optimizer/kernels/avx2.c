@@ -1,0 +1,8 @@
+#include "kernels.h"
+
+#if FSTEP_HAS_AVX
+#include "../../lanes/avx2.h"
+
+#include "codecs.inc"
+#include "update.inc"
+#endif

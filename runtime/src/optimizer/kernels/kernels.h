@@ -1,0 +1,64 @@
+/* The optimizer's inner loops. The scalar backend also finishes the others' tails. */
+#ifndef FSTEP_KERNELS_H
+#define FSTEP_KERNELS_H
+
+#include "../../lanes/lanes.h"
+
+#define FSTEP_SUMS 16       /* partial sums, the same for every vector width */
+#define FSTEP_INT8_HEADER 2 /* bytes before each block of int8 codes */
+
+/* A moving average: x = keep * x + gain * sample. */
+typedef struct fstep_average {
+    float keep, gain;
+} fstep_average;
+
+typedef struct fstep_adamw_coefficients {
+    fstep_average first, second;
+    float eps, keep, step_size;
+    bool amsgrad;
+} fstep_adamw_coefficients;
+
+typedef struct fstep_sgd_coefficients {
+    float lr, weight_decay, momentum, gain;
+    bool nesterov;
+} fstep_sgd_coefficients;
+
+typedef struct fstep_coefficients {
+    float gradient_scale; /* the clip factor, negated to maximize */
+    union {
+        fstep_adamw_coefficients adamw;
+        fstep_sgd_coefficients sgd;
+    };
+} fstep_coefficients;
+
+typedef struct fstep_span {
+    float *weights;
+    const float *gradient;
+    float *moments[FSTEP_MAX_MOMENTS]; /* NULL where unused */
+} fstep_span;
+
+/* Element i is rounded up if its remainder plus (first + i * stride) / 2^32 reaches one. */
+typedef struct fstep_dither {
+    uint32_t first, stride;
+} fstep_dither;
+
+typedef void fstep_squares_kernel(const float *values, size_t count, float sums[FSTEP_SUMS]);
+typedef void fstep_update_kernel(const fstep_coefficients *coefficients, const fstep_span *span,
+                                 size_t begin, size_t end);
+typedef void fstep_decode_kernel(const uint8_t *encoded, size_t count, bool is_signed,
+                                 float *values);
+typedef void fstep_encode_kernel(const float *values, size_t count, bool is_signed,
+                                 fstep_dither dither, uint8_t *encoded);
+
+#define FSTEP_DECLARE_KERNELS(backend)                                                             \
+    fstep_squares_kernel fstep_add_squares_##backend;                                              \
+    fstep_update_kernel fstep_adamw_##backend, fstep_sgd_##backend;                                \
+    fstep_decode_kernel fstep_decode_bfloat16_##backend, fstep_decode_int8_##backend;              \
+    fstep_encode_kernel fstep_encode_bfloat16_##backend, fstep_encode_int8_##backend
+
+FSTEP_DECLARE_KERNELS(scalar);
+FSTEP_DECLARE_KERNELS(avx2);
+FSTEP_DECLARE_KERNELS(avx512);
+FSTEP_DECLARE_KERNELS(neon);
+
+#endif

@@ -1,0 +1,6 @@
+#include "kernels.h"
+
+#include "../../lanes/scalar.h"
+
+#include "codecs.inc"
+#include "update.inc"
