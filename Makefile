@@ -43,6 +43,7 @@ lint: .venv/core .venv/frameworks
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	$(BIN)/python tests/c_layers.py
 
 bench: .venv/core .venv/frameworks .venv-ort/ready
 	$(PIP) --editable '.[bench]'

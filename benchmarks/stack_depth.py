@@ -23,9 +23,9 @@ _POINTERS = {
     r"add_squares\[": r"fstep_add_squares_scalar",
     r"\bpass\(": r"fstep_(measure|update)",
     r"->update_run\(": r"fstep_update_(in_place|encoded)",
-    r"->walk\(": r"save\.c:walk_(optimizer|list)",
+    r"->walk\(": r"(save|records)\.c:walk_(optimizer|list)",
     r"\bwalk\(origin": r"load\.c:walk_file",
-    r"->(read|write|erase|sync|parallel_for|run_in_parallel)\(": None,
+    r"->(read|write|erase|sync|run_in_parallel)\(|\bparallel_for\(": None,
 }
 
 _NODE = re.compile(r'node: \{ title: "([^"]+)" label: "[^"]*\\n(\d+) bytes \(([\w,]+)\)')

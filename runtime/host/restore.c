@@ -6,12 +6,12 @@
 #include <string.h>
 
 /* Bytes for a thread at a time: whole values, and whole blocks. */
-#define PIECE ((size_t)8192 * (FSTEP_INT8_HEADER + FSTEP_BLOCK))
+#define PIECE ((size_t)8192 * FSTEP_INT8_BLOCK_BYTES)
 
 typedef struct list {
     const fstep_record *records;
     size_t count;
-    unsigned kernel;
+    fstep_crc_method crc_method;
 } list;
 
 /* One part of a record: to be copied or, if it has nowhere to go, checked. */
@@ -19,7 +19,7 @@ typedef struct job {
     fstep_part from, to;
     size_t index;
     fstep_dtype state;
-    unsigned kernel;
+    fstep_crc_method crc_method;
     atomic_bool unsound;
 } job;
 
@@ -31,19 +31,8 @@ static void do_piece(void *argument, size_t piece) {
         memcpy(target + offset, values, bytes);
     } else if (target) {
         fstep_copy_part(FSTEP_SCATTER, &work->to, offset, bytes, values);
-    } else if (!fstep_is_sound(work->kernel, work->state, work->index - 1, values, bytes)) {
+    } else if (!fstep_is_sound(work->crc_method, work->state, work->index - 1, values, bytes)) {
         work->unsound = true;
-    }
-}
-
-static void do_job(const fstep_optimizer *threads, job *work) {
-    const size_t pieces = (work->from.bytes + PIECE - 1) / PIECE;
-    if (pieces > 1 && threads->parallel_for) {
-        threads->parallel_for(threads->parallel_context, do_piece, work, pieces);
-        return;
-    }
-    for (size_t piece = 0; piece < pieces; ++piece) {
-        do_piece(work, piece);
     }
 }
 
@@ -58,11 +47,13 @@ static fstep_status walk_list(void *origin, fstep_loader *load) {
         ptrdiff_t strides[FSTEP_MAX_RANK];
         FSTEP_TRY(fstep_match_record(load, strides));
         for (size_t index = 0; index < fstep_part_count(from); ++index) {
-            job work = {.index = index, .state = load->summary->state_dtype, .kernel = all->kernel};
+            job work = {
+                .index = index, .state = load->summary->state_dtype, .crc_method = all->crc_method};
             fstep_get_part(from, index, work.state, &work.from);
             fstep_get_part(to, index, work.state, &work.to);
             if (load->applying ? work.to.tensor.data != NULL : index > 0) {
-                do_job(load->optimizer, &work);
+                fstep_run_tasks(load->threads, do_piece, &work,
+                                (work.from.bytes + PIECE - 1) / PIECE);
             }
             if (work.unsound && !load->unsound) {
                 load->unsound = load->name;
@@ -90,5 +81,5 @@ fstep_status fstep_restore(fstep_optimizer *optimizer, const fstep_contents *con
         }
         load.group_count += records[i].kind == FSTEP_GROUP;
     }
-    return fstep_load_records(&load, walk_list, &(list){records, count, fstep_fastest_kernel()});
+    return fstep_load_records(&load, walk_list, &(list){records, count, fstep_fastest_crc()});
 }

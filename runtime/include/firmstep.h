@@ -210,6 +210,8 @@ typedef struct fstep_progress {
 fstep_hyper fstep_default_hyper(const fstep_algorithm *algorithm);
 fstep_status fstep_check_hyper(const fstep_algorithm *algorithm, const fstep_hyper *hyper,
                                fstep_error *error);
+/* How many moments each parameter has with these settings. */
+size_t fstep_moment_count(const fstep_algorithm *algorithm, const fstep_hyper *hyper);
 double fstep_scheduled_lr(const fstep_hyper *hyper, uint64_t step);
 
 /* ---- Planning and construction ------------------------------------------------------------- */
@@ -483,7 +485,7 @@ typedef struct fstep_reader {
     const fstep_medium *medium;
     fstep_cursor manifest, data;
     size_t records_left, sizes[FSTEP_MAX_RANK];
-    unsigned kernel;
+    unsigned crc_method;
     bool unsound;
 } fstep_reader;
 

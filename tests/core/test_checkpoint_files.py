@@ -37,7 +37,7 @@ def test_the_store_survives_a_power_cut_at_every_byte_and_a_fault_in_every_call(
 
 
 def test_every_checksum_kernel_agrees_with_the_definition(tmp_path):
-    sources = [s for s in CORE if s.stem in ("crc", "moments", "backend")]
+    sources = [s for s in CORE if s.stem in ("crc", "moments", "cpu")]
     assert "0 wrong" in run(
         build(tmp_path / "kernels", *SANITIZERS, PROGRAMS / "kernels.c", *sources)
     )

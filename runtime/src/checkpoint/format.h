@@ -8,7 +8,8 @@
 #ifndef FSTEP_FORMAT_H
 #define FSTEP_FORMAT_H
 
-#include "../optimizer/optimizer.h"
+#include "../base/crc.h"
+#include "../base/tensor.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "checkpoints are little-endian: leave this folder out on a big-endian target"
@@ -17,6 +18,7 @@
 #define FSTEP_LARGE_CPU (SIZE_MAX > UINT32_MAX) /* where speed is worth more code */
 #define FSTEP_MAGIC 0x706574736D726966u         /* "firmstep" */
 #define FSTEP_THE_FILE "the checkpoint"
+#define FSTEP_INT8_BLOCK_BYTES ((size_t)FSTEP_MOMENT_BYTES(FSTEP_BLOCK, FSTEP_INT8))
 
 typedef struct fstep_stored_preamble {
     uint64_t magic;
@@ -78,20 +80,9 @@ void fstep_copy_part(fstep_direction direction, const fstep_part *part, size_t o
 fstep_status fstep_check_contents(const fstep_optimizer *optimizer, const fstep_contents **contents,
                                   fstep_error *error);
 
-/* crc.c: zlib's CRC-32, which starts from 0. Every kernel up to the fastest gives the same. */
-enum {
-    FSTEP_PORTABLE_KERNEL,
-    FSTEP_NARROW_KERNEL, /* PCLMULQDQ, or Arm's CRC32X */
-    FSTEP_WIDE_KERNEL    /* AVX-512 with VPCLMULQDQ */
-};
-unsigned fstep_fastest_kernel(void);
-uint32_t fstep_crc(unsigned kernel, uint32_t crc, const void *data, size_t size);
-/* The CRC of A and then B is multiply(CRC of A, shift(size of B)) ^ CRC of B. */
-uint32_t fstep_crc_multiply(uint32_t a, uint32_t b);
-uint32_t fstep_crc_shift(size_t size);
-
-/* moments.c: finite and, after the first moment, not negative. `data` starts a value or a block. */
-bool fstep_is_sound(unsigned kernel, fstep_dtype state, size_t moment, const uint8_t *data,
+/* moments.c: finite and, after the first moment, not negative. `data` starts a value or a block.
+ * The CRC's method stands in for asking the CPU again how wide its vectors are. */
+bool fstep_is_sound(fstep_crc_method method, fstep_dtype state, size_t moment, const uint8_t *data,
                     size_t size);
 
 static inline size_t fstep_narrow(uint64_t size) {

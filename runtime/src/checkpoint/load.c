@@ -19,7 +19,7 @@ static fstep_status walk_file(void *origin, fstep_loader *load) {
         ptrdiff_t strides[FSTEP_MAX_RANK];
         FSTEP_TRY(fstep_next_record(reader, load->error));
         FSTEP_TRY(fstep_match_record(load, strides));
-        FSTEP_TRY(fstep_refuse_file(load->error, fstep_take_parts(reader, load->optimizer)));
+        FSTEP_TRY(fstep_refuse_file(load->error, fstep_take_parts(reader, load->threads)));
         if (reader->unsound && !load->unsound) {
             load->unsound = load->name;
         }

@@ -1,6 +1,8 @@
 /* The rules by which records fit an optimizer, wherever they come from. */
 #include "loader.h"
 
+#include "../optimizer/optimizer.h"
+
 static fstep_status differs(const fstep_loader *load, const char *subject) {
     return fstep_fail(load->error, FSTEP_OTHER_IN_CHECKPOINT, subject);
 }
@@ -83,7 +85,7 @@ static fstep_status load_state(fstep_loader *load, fstep_slot *slot) {
     }
     const size_t in_use =
         load->shared ? config->algorithm->moment_count(&slot->group->hyper) : load->moment_count;
-    const size_t kept = fstep_unit(in_use); /* as in fstep_slot_moments */
+    const size_t kept = fstep_moments_kept(in_use);
     if (record->moment_count && record->moment_count != kept) {
         return differs(load, "the number of moments");
     }
@@ -219,6 +221,7 @@ fstep_status fstep_start_load(fstep_loader *load) {
 fstep_status fstep_load_records(fstep_loader *load, fstep_load_walk *walk, void *origin) {
     fstep_optimizer *optimizer = load->optimizer;
     load->weights_only = load->contents->weights_only;
+    load->threads = FSTEP_LARGE_CPU ? &optimizer->threads : NULL;
     FSTEP_TRY(check_all(load, walk, origin));
 
     load->applying = optimizer->torn_weights = true;

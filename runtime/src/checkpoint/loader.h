@@ -3,6 +3,7 @@
 #ifndef FSTEP_LOADER_H
 #define FSTEP_LOADER_H
 
+#include "../base/parallel.h"
 #include "format.h"
 
 typedef struct fstep_loader {
@@ -14,6 +15,7 @@ typedef struct fstep_loader {
     size_t group_count;
     fstep_record *record; /* where the walk puts each in turn, with no pointers to data */
 
+    const fstep_threads *threads; /* the optimizer's */
     bool applying, weights_only;
     bool shared;         /* the only group has no settings, and stands for all of ours */
     fstep_group *group;  /* the one that the last group record was for... */

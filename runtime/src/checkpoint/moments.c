@@ -1,4 +1,5 @@
 /* Finds moments that no step could have left behind, without decoding them. */
+#include "../base/cpu.h"
 #include "format.h"
 
 #if FSTEP_LARGE_CPU
@@ -37,22 +38,22 @@ static bool all_within(const uint8_t *data, size_t size, size_t at, size_t step,
     return within;
 }
 
-bool fstep_is_sound(unsigned kernel, fstep_dtype state, size_t moment, const uint8_t *data,
+bool fstep_is_sound(fstep_crc_method method, fstep_dtype state, size_t moment, const uint8_t *data,
                     size_t size) {
     if (state == FSTEP_INT8) { /* no code in a block can reach the level of infinity */
         const unsigned largest_base = 0x7F7 - (moment ? 0xFF : 0x7F);
-        return all_within(data, size, 0, FSTEP_INT8_HEADER + FSTEP_BLOCK, 0xFFFF, largest_base);
+        return all_within(data, size, 0, FSTEP_INT8_BLOCK_BYTES, 0xFFFF, largest_base);
     }
     size_t scanned = 0;
 #if FSTEP_LARGE_CPU
     const uint32_t signs = state == FSTEP_FLOAT32 ? 0x80000000u : 0x80008000u;
     scanned = size - size % 64;
-    if (signs & (kernel == FSTEP_WIDE_KERNEL ? scan_512_bits : scan_128_bits)(
+    if (signs & (method == FSTEP_CRC_AVX512 ? scan_512_bits : scan_128_bits)(
                     signs, moment ? signs : 0, data, scanned)) {
         return false;
     }
 #endif
-    (void)kernel;
+    (void)method;
     /* A float's top 16 bits hold its sign and its exponent. */
     const size_t width = state == FSTEP_FLOAT32 ? 4 : 2;
     return all_within(data, size, scanned + width - 2, width, moment ? 0xFFFF : 0x7FFF, 0x7F7F);

@@ -4,7 +4,7 @@
 static void sum_up(fstep_writer *writer, const uint8_t *data) {
     const size_t size = writer->buffered;
     writer->crc =
-        fstep_crc(writer->kernel, writer->crc, data + writer->summed, size - writer->summed);
+        fstep_crc(writer->crc_method, writer->crc, data + writer->summed, size - writer->summed);
     writer->summed = size;
 }
 

@@ -27,7 +27,7 @@ static fstep_reason read_stretch(const job *work, stretch *own) {
         FSTEP_PASS_ON(
             fstep_take(reader, &own->cursor, direct ? target + done : own->buffer, piece));
         if (!target && work->index) {
-            own->unsound |= !fstep_is_sound(reader->kernel, reader->summary.state_dtype,
+            own->unsound |= !fstep_is_sound(reader->crc_method, reader->summary.state_dtype,
                                             work->index - 1, own->buffer, piece);
         } else if (target && !direct) {
             fstep_copy_part(FSTEP_SCATTER, part, done, piece, own->buffer);
@@ -56,7 +56,7 @@ static void read_share(void *argument, size_t index) {
 
 /* Reads as much of `whole` as it can. What is left after a failure is tried again by the caller,
  * whose thread then has the cause. */
-static void read_in_shares(const fstep_optimizer *threads, const job *work, size_t unit,
+static void read_in_shares(const fstep_threads *threads, const job *work, size_t unit,
                            stretch *whole) {
     const size_t bytes = work->part.bytes / SHARES / unit * unit;
     const size_t piece = whole->piece_bytes / SHARES / unit * unit;
@@ -69,7 +69,7 @@ static void read_in_shares(const fstep_optimizer *threads, const job *work, size
         shared.shares[i] =
             (stretch){{at, at + bytes, 0, 0}, whole->buffer + i * piece, piece, false};
     }
-    threads->parallel_for(threads->parallel_context, read_share, &shared, SHARES);
+    fstep_run_tasks(threads, read_share, &shared, SHARES);
     const uint32_t shift = fstep_crc_shift(bytes);
     for (const stretch *share = shared.shares;
          share < shared.shares + SHARES && share->cursor.at == share->cursor.end; ++share) {
@@ -80,7 +80,7 @@ static void read_in_shares(const fstep_optimizer *threads, const job *work, size
 }
 #endif
 
-fstep_reason fstep_take_parts(fstep_reader *reader, const fstep_optimizer *threads) {
+fstep_reason fstep_take_parts(fstep_reader *reader, const fstep_threads *threads) {
     const fstep_medium *medium = reader->medium;
     const fstep_dtype state = reader->summary.state_dtype;
     if (reader->record.kind == FSTEP_END) {
@@ -93,7 +93,7 @@ fstep_reason fstep_take_parts(fstep_reader *reader, const fstep_optimizer *threa
         fstep_get_part(&reader->record, work.index, state, &work.part);
         const size_t start = reader->offsets[work.index];
         /* Pieces hold whole values, or whole blocks. */
-        const size_t unit = work.index && state == FSTEP_INT8 ? FSTEP_INT8_HEADER + FSTEP_BLOCK : 8;
+        const size_t unit = work.index && state == FSTEP_INT8 ? FSTEP_INT8_BLOCK_BYTES : 8;
         stretch whole = {{start, start + work.part.bytes, reader->data.crc, 0},
                          medium->buffer,
                          medium->buffer_size / unit * unit,

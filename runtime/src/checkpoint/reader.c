@@ -11,7 +11,7 @@ static fstep_reason read_at(const fstep_medium *medium, size_t offset, void *to,
 
 static void account(const fstep_reader *reader, fstep_cursor *cursor, const void *data,
                     size_t size) {
-    cursor->crc = fstep_crc(reader->kernel, cursor->crc, data, size);
+    cursor->crc = fstep_crc(reader->crc_method, cursor->crc, data, size);
     cursor->at += size;
 }
 
@@ -79,7 +79,7 @@ static fstep_reason open_frame(fstep_reader *reader, fstep_stored_preamble *prea
 fstep_reason fstep_open(fstep_reader *reader, const fstep_medium *medium) {
     __builtin_memset(reader, 0, sizeof *reader);
     reader->medium = medium;
-    reader->kernel = fstep_fastest_kernel();
+    reader->crc_method = fstep_fastest_crc();
     fstep_stored_preamble preamble;
     FSTEP_PASS_ON(open_frame(reader, &preamble));
     if (preamble.version > FSTEP_FORMAT_VERSION) {

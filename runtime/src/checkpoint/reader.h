@@ -7,6 +7,7 @@
 #ifndef FSTEP_READER_H
 #define FSTEP_READER_H
 
+#include "../base/parallel.h"
 #include "format.h"
 
 /* reader.c: the medium has passed fstep_check_medium. */
@@ -19,8 +20,8 @@ fstep_reason fstep_check_to_end(const fstep_reader *reader, const fstep_cursor *
 fstep_reason fstep_take_record(fstep_reader *reader);
 
 /* parts.c: reads the record's parts to where it points, and sets `unsound` if a moment with
- * nowhere to go is bad. `threads` is an optimizer whose threads may help, or NULL. */
-fstep_reason fstep_take_parts(fstep_reader *reader, const fstep_optimizer *threads);
+ * nowhere to go is bad. `threads` may be NULL. */
+fstep_reason fstep_take_parts(fstep_reader *reader, const fstep_threads *threads);
 fstep_reason fstep_verify(const fstep_medium *medium);
 
 #endif

@@ -1,4 +1,5 @@
-/* The two sources of records: an optimizer, and a tool's own list. */
+/* Gives the writer the records of an optimizer. */
+#include "../optimizer/optimizer.h"
 #include "writer.h"
 
 typedef struct live_source {
@@ -87,28 +88,4 @@ fstep_status fstep_save(const fstep_optimizer *optimizer, const fstep_contents *
     }
     const live_source source = {optimizer, contents};
     return fstep_write(&summary, walk_optimizer, &source, medium, size, error);
-}
-
-typedef struct list_source {
-    const fstep_record *records;
-    size_t count;
-} list_source;
-
-static void walk_list(const void *source, fstep_writer *writer) {
-    const list_source *list = source;
-    for (size_t i = 0; i < list->count; ++i) {
-        fstep_put_record(writer, &list->records[i]);
-    }
-}
-
-fstep_status fstep_save_records(const fstep_summary *summary, const fstep_record *records,
-                                size_t count, const fstep_medium *medium, size_t *size,
-                                fstep_error *error) {
-    if (!summary || (count && !records)) {
-        return fstep_fail(error, FSTEP_NULL_ARGUMENT, "records");
-    }
-    if (!fstep_is_known(summary)) {
-        return fstep_fail(error, FSTEP_BAD_CHOICE, "summary");
-    }
-    return fstep_write(summary, walk_list, &(list_source){records, count}, medium, size, error);
 }

@@ -51,8 +51,8 @@ static fstep_reason put_parts(fstep_writer *writer, const fstep_record *record) 
         }
         if (writer->section == FSTEP_SURVEY) {
             writer->tensors_end = fstep_add(writer->tensors_end, part.stored_bytes);
-        } else if (index && !fstep_is_sound(writer->kernel, writer->state_dtype, index - 1, data,
-                                            part.bytes)) {
+        } else if (index && !fstep_is_sound(writer->crc_method, writer->state_dtype, index - 1,
+                                            data, part.bytes)) {
             return FSTEP_BAD_MOMENT; /* what would not load must not replace what does */
         } else if (fstep_is_row_major(&part)) {
             fstep_put(writer, data, part.bytes);
@@ -143,7 +143,7 @@ fstep_status fstep_write(const fstep_summary *summary, fstep_walk *walk, const v
     writer.medium = medium;
     writer.capacity = medium->buffer_size / page * page;
     writer.position = 0;
-    writer.kernel = fstep_fastest_kernel();
+    writer.crc_method = fstep_fastest_crc();
     fstep_put(&writer, &json_bytes, sizeof json_bytes);
     put_json(&writer, manifest_bytes);
 

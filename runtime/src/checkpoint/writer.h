@@ -25,7 +25,7 @@ struct fstep_writer {
     const char *subject; /* of the fault */
     fstep_section section;
     fstep_dtype state_dtype;
-    unsigned kernel;
+    fstep_crc_method crc_method;
     uint32_t crc;
     size_t record_count, group_count;
     size_t capacity; /* of the buffer, in whole pages */

@@ -1,7 +1,7 @@
 /* Eight lanes, with AVX2. */
 #include "lanes.h"
 
-#include "x86.h"
+#include "../base/x86.h"
 
 #define LANES 8
 #define NAME(kernel) fstep_##kernel##_avx2

@@ -1,7 +1,7 @@
 /* Sixteen lanes, with AVX-512F. */
 #include "lanes.h"
 
-#include "x86.h"
+#include "../base/x86.h"
 
 #define LANES 16
 #define NAME(kernel) fstep_##kernel##_avx512

@@ -33,11 +33,6 @@ const fstep_codec *fstep_int8_state(void) {
     return &int8;
 }
 
-size_t fstep_encoded_bytes(const fstep_codec *codec, size_t count) {
-    const size_t blocks = count / FSTEP_BLOCK + (count % FSTEP_BLOCK != 0);
-    return fstep_add(fstep_mul(count, codec->bytes_per_weight), blocks * codec->bytes_per_block);
-}
-
 void fstep_encode_moment(const fstep_codec *codec, fstep_backend backend, size_t moment,
                          const float *values, size_t count, void *encoded) {
     if (codec->dtype == FSTEP_FLOAT32) {

@@ -1,19 +1,6 @@
 /* Planning, creating and growing an optimizer. */
 #include "optimizer.h"
 
-fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *error) {
-    if (!optimizer) {
-        return fstep_fail(error, FSTEP_NULL_ARGUMENT, "optimizer");
-    }
-    if (optimizer->pending.mark) {
-        return fstep_fail(error, FSTEP_STEP_PENDING, NULL);
-    }
-    if (optimizer->torn_weights || optimizer->torn_state) {
-        return fstep_fail(error, FSTEP_HALF_LOADED, NULL);
-    }
-    return FSTEP_OK;
-}
-
 static fstep_status check_norm(double max_grad_norm, fstep_error *error) {
     return fstep_check_range(error, FSTEP_BAD_NORM, "max_grad_norm", max_grad_norm);
 }

@@ -3,6 +3,7 @@
 #define FSTEP_OPTIMIZER_H
 
 #include "../base/arena.h"
+#include "../base/parallel.h"
 #include "../base/tensor.h"
 #include "kernels/kernels.h"
 
@@ -41,8 +42,6 @@ static inline const uint8_t *fstep_slot_order(const fstep_slot *slot) {
     return (const uint8_t *)(slot->sizes + slot->rank);
 }
 
-const char *fstep_slot_name(const fstep_slot *slot);
-
 /* The order of a slot's state, which every pass follows. */
 static inline const uint8_t *fstep_walk_order(const fstep_slot *slot) {
     return slot->gather_weights ? NULL : fstep_slot_order(slot);
@@ -78,8 +77,7 @@ struct fstep_optimizer {
     fstep_extent sums;                     /* the part of the arena that is lent to the caller */
     /* A pointer, so that a program without threads links no code for them. */
     void (*run_in_parallel)(const fstep_optimizer *optimizer, fstep_pass *pass, fstep_tally *total);
-    fstep_parallel_for parallel_for;
-    void *parallel_context;
+    fstep_threads threads;
 };
 
 /* The arena charges the sizes in firmstep.h, so that its macros are exact under any ABI. */
@@ -121,7 +119,11 @@ struct fstep_codec {
 fstep_status fstep_check_range(fstep_error *error, fstep_reason reason, const char *name,
                                double value);
 
+/* idle.c */
+fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *error);
+
 /* index.c */
+const char *fstep_slot_name(const fstep_slot *slot);
 void fstep_index_insert(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot *slot);
 void fstep_index_remove(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot *slot);
 fstep_slot *fstep_find_overlap(const fstep_optimizer *optimizer, fstep_extent extent);
@@ -137,8 +139,14 @@ fstep_reason fstep_likeness_fault(const fstep_slot *slot, const fstep_tensor *te
 fstep_status fstep_register(fstep_optimizer *optimizer, fstep_group *group,
                             const fstep_tensor *parameter, fstep_error *error);
 fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_MAX_RANK]);
+
+/* state.c */
+size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count);
 size_t fstep_slot_moments(const fstep_optimizer *optimizer, const fstep_slot *slot,
                           void *moments[FSTEP_MAX_MOMENTS]);
+
+/* How many moments reserved state holds: SGD keeps its buffer while its momentum is zero. */
+static inline size_t fstep_moments_kept(size_t in_use) { return in_use ? in_use : 1; }
 
 /* What `moments` moments of `count` weights take from the arena. */
 static inline size_t fstep_moments_bytes(const fstep_config *config, size_t moments, size_t count) {
@@ -147,16 +155,12 @@ static inline size_t fstep_moments_bytes(const fstep_config *config, size_t mome
 }
 
 /* reserve.c */
-size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count);
 /* Reserves the missing state of the slots from `first` on: of all or, in a step, of those with a
  * gradient. Nothing is written to it until it is cleared. */
 fstep_status fstep_reserve_state(fstep_optimizer *optimizer, fstep_slot *first, fstep_error *error);
 void fstep_clear_state_since(const fstep_optimizer *optimizer, unsigned char *mark);
 /* Both of those. */
 fstep_status fstep_allocate_from(fstep_optimizer *optimizer, fstep_slot *first, fstep_error *error);
-
-/* optimizer.c: the start of every call that changes an optimizer. */
-fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *error);
 
 /* schedule.c */
 fstep_reason fstep_schedule_fault(const fstep_schedule *schedule);

@@ -54,7 +54,7 @@ static void renew(const fstep_optimizer *optimizer, fstep_share *share) {
 
 void fstep_run_pass(const fstep_optimizer *optimizer, fstep_pass *pass, fstep_tally *total) {
     clear(total);
-    if (optimizer->parallel_for && optimizer->pending.weights >= MIN_PARALLEL) {
+    if (optimizer->threads.parallel_for && optimizer->pending.weights >= MIN_PARALLEL) {
         optimizer->run_in_parallel(optimizer, pass, total);
         return;
     }
@@ -92,7 +92,7 @@ static void run_in_parallel(const fstep_optimizer *optimizer, fstep_pass *pass,
         while (fstep_next_run(&share, SIZE_MAX)) {
         }
     }
-    optimizer->parallel_for(optimizer->parallel_context, visit_share, &work, count);
+    optimizer->threads.parallel_for(optimizer->threads.context, visit_share, &work, count);
     for (size_t i = 0; i < count; ++i) {
         fstep_merge(total, &work.shares[i].tally);
     }
@@ -101,6 +101,5 @@ static void run_in_parallel(const fstep_optimizer *optimizer, fstep_pass *pass,
 void fstep_set_parallel_for(fstep_optimizer *optimizer, fstep_parallel_for parallel_for,
                             void *context) {
     optimizer->run_in_parallel = run_in_parallel;
-    optimizer->parallel_for = parallel_for;
-    optimizer->parallel_context = context;
+    optimizer->threads = (fstep_threads){parallel_for, context};
 }

@@ -1,10 +1,6 @@
 /* Reserve: moments come from the arena, for all the tensors that need them or for none. */
 #include "optimizer.h"
 
-size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count) {
-    return fstep_moments_bytes(config, config->algorithm->moment_count(hyper), count);
-}
-
 static size_t missing_bytes(const fstep_optimizer *optimizer, const fstep_slot *slot) {
     const bool left_out = optimizer->pending.mark && !slot->gradient;
     if (slot->state || left_out) {

@@ -1,10 +1,6 @@
 /* The optimizer's own record of each parameter. */
 #include "optimizer.h"
 
-const char *fstep_slot_name(const fstep_slot *slot) {
-    return (const char *)fstep_slot_order(slot) + slot->rank;
-}
-
 size_t fstep_slot_bytes(const fstep_tensor *parameter) {
     const size_t axes = parameter->rank * (sizeof(size_t) + sizeof(uint8_t));
     const size_t name = fstep_name_length(parameter->name) + 1;
@@ -119,20 +115,6 @@ fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_M
 
 fstep_slot *fstep_next_slot(const fstep_optimizer *optimizer, const fstep_slot *previous) {
     return previous ? previous->next : optimizer->slots;
-}
-
-size_t fstep_slot_moments(const fstep_optimizer *optimizer, const fstep_slot *slot,
-                          void *moments[FSTEP_MAX_MOMENTS]) {
-    if (!slot->state) {
-        return 0;
-    }
-    const size_t in_use = optimizer->config.algorithm->moment_count(&slot->group->hyper);
-    const size_t kept = in_use ? in_use : 1; /* SGD keeps its buffer while its momentum is zero */
-    const size_t bytes = fstep_encoded_bytes(optimizer->config.state, slot->count);
-    for (size_t moment = 0; moment < kept; ++moment) {
-        moments[moment] = slot->state + moment * bytes;
-    }
-    return kept;
 }
 
 void fstep_inspect_slot(const fstep_optimizer *optimizer, const fstep_slot *slot,

@@ -1,5 +1,7 @@
 /* CRC-32: by a table of 64 bytes anywhere, and by the CPU's own instructions on a large one. */
-#include "format.h"
+#include "crc.h"
+
+#include "cpu.h"
 
 static uint32_t by_table(uint32_t crc, const uint8_t *data, size_t size) {
     static const uint32_t nibbles[16] = {0x00000000, 0x1DB71064, 0x3B6E20C8, 0x26D930AC,
@@ -34,7 +36,7 @@ uint32_t fstep_crc_shift(size_t size) {
 }
 
 #if FSTEP_HAS_AVX
-#include "../lanes/x86.h"
+#include "x86.h"
 
 #include <cpuid.h>
 
@@ -54,39 +56,39 @@ uint32_t fstep_crc_shift(size_t size) {
 #define POWERS _mm512_broadcast_i32x4(_mm_set_epi64x(0x1322D1430, 0x11542778A))
 #include "fold.inc"
 
-unsigned fstep_fastest_kernel(void) {
+fstep_crc_method fstep_fastest_crc(void) {
     unsigned a, b, c, d;
     __cpuid(1, a, b, c, d);
     if (!(c & bit_PCLMUL)) {
-        return FSTEP_PORTABLE_KERNEL;
+        return FSTEP_CRC_BY_TABLE;
     }
     __cpuid_count(7, 0, a, b, c, d);
-    return (c & bit_VPCLMULQDQ) && fstep_backend_usable(FSTEP_AVX512) ? FSTEP_WIDE_KERNEL
-                                                                      : FSTEP_NARROW_KERNEL;
+    return (c & bit_VPCLMULQDQ) && fstep_backend_usable(FSTEP_AVX512) ? FSTEP_CRC_AVX512
+                                                                      : FSTEP_CRC_NARROW;
 }
 
-uint32_t fstep_crc(unsigned kernel, uint32_t crc, const void *data, size_t size) {
-    return ~(kernel == FSTEP_WIDE_KERNEL ? by_512_bits
-             : kernel                    ? by_128_bits
-                                         : by_table)(~crc, data, size);
+uint32_t fstep_crc(fstep_crc_method method, uint32_t crc, const void *data, size_t size) {
+    return ~(method == FSTEP_CRC_AVX512   ? by_512_bits
+             : method == FSTEP_CRC_NARROW ? by_128_bits
+                                          : by_table)(~crc, data, size);
 }
 
 #else
 
-unsigned fstep_fastest_kernel(void) {
-    return FSTEP_HAS_NEON ? FSTEP_NARROW_KERNEL : FSTEP_PORTABLE_KERNEL;
+fstep_crc_method fstep_fastest_crc(void) {
+    return FSTEP_HAS_NEON ? FSTEP_CRC_NARROW : FSTEP_CRC_BY_TABLE;
 }
 
-uint32_t fstep_crc(unsigned kernel, uint32_t crc, const void *data, size_t size) {
+uint32_t fstep_crc(fstep_crc_method method, uint32_t crc, const void *data, size_t size) {
     const uint8_t *bytes = data;
     crc = ~crc;
 #if FSTEP_HAS_NEON /* Armv8.1 requires this instruction, and every Armv8.0 Cortex-A has it */
-    for (uint64_t word; kernel && size >= sizeof word; size -= sizeof word, bytes += sizeof word) {
+    for (uint64_t word; method && size >= sizeof word; size -= sizeof word, bytes += sizeof word) {
         __builtin_memcpy(&word, bytes, sizeof word);
         __asm__(".arch_extension crc\n\tcrc32x %w0, %w0, %x1" : "+r"(crc) : "r"(word));
     }
 #endif
-    (void)kernel;
+    (void)method;
     return ~by_table(crc, bytes, size);
 }
 #endif
