@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from executorch_adapter.models import LABELS, Apply, Classifier, assert_matches_eager
+from executorch_adapter.models import LABELS, Classifier, assert_matches_eager
 from firmstep import InvalidArgument
 from firmstep.executorch import Module, _decompositions, _lower, export
+from support.layers import Apply
 
 # XNNPACK's fallback warns, and must not hide a fault on the default path.
 pytestmark = pytest.mark.filterwarnings("error:XNNPACK")

@@ -1,16 +1,35 @@
-"""Say which layer of a model an operator or a failure comes from."""
+"""Says which layer of a model an operator or a failure comes from, and what to do about it."""
 
-import re
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 from torch import fx, nn
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.utils.rnn import PackedSequence
 
 from .._base.errors import InvalidArgument
 
+PACKED_SEQUENCE = (
+    "pack_padded_sequence gives shapes that depend on the data; "
+    "run on the padded batch, and mask or gather the results by length"
+)
+SHAPE_FROM_DATA = (
+    "the shape of a result depends on the data; keep the whole tensor, and mask it with torch.where"
+)
+_VALUE_FROM_DATA = (
+    "Python code reads a tensor's value, as in a data-dependent branch, loop or size; "
+    "choose with torch.where, and give sizes as plain numbers"
+)
+_CUMULATIVE_AVERAGE = (
+    "momentum=None reads the count of batches in Python; give a momentum, such as 0.1"
+)
 
-def _describe(path: str, kind: str) -> str:
+
+def describe(path: str, kind: str) -> str:
+    """A layer in words, given its name in the model and the name of its class."""
     kind = kind.rpartition(".")[2]
     return f"layer '{path}' ({kind})" if path else f"{kind}.forward"
 
@@ -18,30 +37,41 @@ def _describe(path: str, kind: str) -> str:
 def layer_of(node: fx.Node) -> str:
     """The innermost layer whose forward recorded this node of an exported graph."""
     stack = list(node.meta.get("nn_module_stack", {}).values())
-    return _describe(*stack[-1]) if stack else "the model"
-
-
-def layers_using(text: str, layers: Mapping[str, set[str]]) -> str:
-    """The layers behind the operators that a text mentions, given those of each, as "aten.mm"."""
-    # Lowering renames views to copies, and writes in place to pure operators.
-    names = re.findall(r"aten(?:::|\.)(\w+?)(_copy|_functional)?\b", text)
-    traced = (f"aten.{name}{suffix}" for name, added in names for suffix in (added, "", "_"))
-    return ", ".join(sorted({x for name in traced for x in layers.get(name, ())})) or "the model"
-
-
-@contextmanager
-def blaming_a_layer(model: nn.Module) -> Iterator[None]:
-    """Turns a failure into a refusal that names the innermost layer on its traceback."""
-    try:
-        yield
-    except Exception as error:
-        layers = {id(layer): (path, type(layer).__name__) for path, layer in model.named_modules()}
-        frames = traceback.walk_tb(error.__traceback__)
-        selves = [id(model), *(id(frame.f_locals.get("self")) for frame, _ in frames)]
-        *_, innermost = (layers[key] for key in selves if key in layers)
-        raise InvalidArgument(refusal(_describe(*innermost), error)) from error
+    return describe(*stack[-1]) if stack else "the model"
 
 
 def refusal(layer: str, cause: object) -> str:
     reason = str(cause).strip().partition("\n")[0]
     return f"cannot export {layer}: {reason}"
+
+
+@contextmanager
+def blaming_a_layer(model: nn.Module) -> Iterator[None]:
+    """Turns a failure into an InvalidArgument that names the innermost layer on its traceback."""
+    try:
+        yield
+    except Exception as error:
+        layers = {id(layer): (path, layer) for path, layer in model.named_modules()}
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        selves = [id(model), *(id(frame.f_locals.get("self")) for frame in frames)]
+        *_, (path, layer) = (layers[key] for key in selves if key in layers)
+        cause = _cause(error, layer, frames)
+        raise InvalidArgument(refusal(describe(path, type(layer).__name__), cause)) from error
+
+
+def _cause(error: Exception, layer: nn.Module, frames: list[FrameType]) -> str:
+    """The tracer's messages speak of its own symbols and fake tensors, and not of the model."""
+    reads_a_value = isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
+    if not (reads_a_value or "FakeTensor" in str(error) or ".numpy() is not" in str(error)):
+        return str(error)
+    if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.momentum is None:
+        return _CUMULATIVE_AVERAGE
+    if any(map(_handles_a_packed_sequence, frames)):
+        return PACKED_SEQUENCE
+    return _VALUE_FROM_DATA
+
+
+def _handles_a_packed_sequence(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == PackedSequence.__module__ or any(
+        type(value) is PackedSequence for value in frame.f_locals.values()
+    )

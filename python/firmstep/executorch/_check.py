@@ -7,8 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._tracing.capture import evaluating
+from .._tracing.checkpoints import tracing_through_checkpoints
 from ._module import Module
-from ._trace import Tensors, eager, evaluating, run
+from ._trace import Tensors, run
 
 # A wrong kernel is off by its whole value. Rounding is off by far less, except where it tips a
 # ReLU or a maximum, or in a gradient that cancels to nothing beside the others.
@@ -27,14 +29,18 @@ def _differing(actual: Mapping[str, Any], expected: Tensors) -> list[str]:
 
 
 def _compare(module: Module, model: nn.Module, batch: Sequence[Tensor]) -> str:
+    def eager(tensors: Tensors, inputs: Sequence[Tensor]) -> Any:
+        with tracing_through_checkpoints():  # they would recompute with the model's own weights
+            return torch.func.functional_call(model, tensors, tuple(inputs))
+
     parameters = {
         name: torch.tensor(v, requires_grad=True) for name, v in module.parameters.items()
     }
     tensors = parameters | {name: torch.tensor(value) for name, value in module.buffers.items()}
     with evaluating(model):
         scratch = {name: value.clone() for name, value in tensors.items()}
-        evaluated = run(eager(model), scratch, batch)[0]
-    loss = run(eager(model), tensors, batch)[0]
+        evaluated = run(eager, scratch, batch)[0]
+    loss = run(eager, tensors, batch)[0]
     gradients = torch.autograd.grad(loss, list(parameters.values()))
 
     actual_evaluated = module.evaluate(*batch)

@@ -11,15 +11,17 @@ from typing import Any
 import torch
 from executorch.extension.pybindings._C import _get_operator_names
 from torch import Tensor, nn
-from torch.export import ExportedProgram
 
 from .._base.errors import Error, InvalidArgument
 from .._base.files import FilePath, expand, replacing
-from .._tracing.layers import blaming_a_layer, layers_using, refusal
+from .._tracing.capture import capture, evaluating, example_batch, updated_buffers
+from .._tracing.guard import guarded_forward
+from .._tracing.layers import refusal
+from .._tracing.parameters import trained_parameters
 from ._check import check
 from ._module import Module
 from ._random import COUNTER, PERIOD
-from ._trace import Graph, Tensors, capture, eager, evaluating, run
+from ._trace import Graph, Tensors, run, unfused
 
 # The compilers warn about their own workings, and about buffers that we do initialize.
 _NOISE = r".*(LeafSpec|Mutation on a buffer|kwarg value is None|_flat_weights)"
@@ -41,11 +43,7 @@ def export(
     """
     if data is not None and Path(expand(data)).resolve() == Path(expand(path)).resolve():
         raise InvalidArgument(f"the program and its data cannot both go in {path}")
-    inputs = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
-    try:
-        batch = [torch.as_tensor(value).detach().contiguous().clone() for value in inputs]
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise InvalidArgument(f"example_inputs must be a tuple of tensors: {error}") from error
+    batch = example_batch(example_inputs)
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.filterwarnings("ignore", _NOISE)
         exporter = _Exporter(model, batch, external=data is not None)
@@ -70,14 +68,14 @@ class _EngineFault(InvalidArgument):
 class _Exporter:
     def __init__(self, model: nn.Module, batch: list[Tensor], external: bool) -> None:
         self._model, self._batch, self._external = model, batch, external
-        scratch = {name: value.clone() for name, value in model.named_buffers()}
-        with blaming_a_layer(model):
-            outputs = run(eager(model), scratch, batch)
-        self._parameters = _trained_parameters(model, outputs)
-        self._training = capture(model, batch)
-        with evaluating(model):
-            self._evaluation = capture(model, batch)
-        self._buffers = _updated_buffers(model, self._training)
+        scratch: Tensors = {}
+        outputs = run(lambda _, inputs: guarded_forward(model, inputs), scratch, batch)
+        self._parameters = trained_parameters(model, outputs)
+        with unfused():
+            self._training = capture(model, batch)
+            with evaluating(model):
+                self._evaluation = capture(model, batch)
+        self._buffers = updated_buffers(model, self._training)
         if COUNTER in scratch:
             self._buffers[COUNTER] = torch.randint(PERIOD, ()).float()
 
@@ -96,10 +94,10 @@ class _Exporter:
             program = Program(lower(train, evaluate, *tensors, xnnpack))
         except Exception as error:
             reason = str(error).replace("Missing out variants:", "ExecuTorch has no kernel for")
-            raise _EngineFault(refusal(layers_using(reason, layers), reason)) from error
+            raise _EngineFault(refusal(_layers_using(reason, layers), reason)) from error
         if missing := sorted(program.operators() - set(_get_operator_names())):
             reason = f"ExecuTorch has no kernel for {', '.join(missing)}"
-            raise InvalidArgument(refusal(layers_using(reason, layers), reason))
+            raise InvalidArgument(refusal(_layers_using(reason, layers), reason))
         program.locate_outputs(len(self._parameters))
         weights = {name: v.numpy() for name, v in (self._parameters | self._buffers).items()}
         (program.externalize if self._external else program.embed)(weights)
@@ -119,36 +117,12 @@ class _Exporter:
                 lines = re.findall(r".*(?:Check|KernelCall) failed.*", log.getvalue())
                 fault = f"ExecuTorch fails to run it: {' '.join(lines) or error.__cause__}"
         if fault:
-            raise _EngineFault(refusal(layers_using(fault, layers), fault))
+            raise _EngineFault(refusal(_layers_using(fault, layers), fault))
 
 
-def _trained_parameters(model: nn.Module, outputs: list[Tensor]) -> Tensors:
-    """The parameters that the loss depends on."""
-    trainable = {name: value for name, value in model.named_parameters() if value.requires_grad}
-    for name, value in trainable.items():
-        if value.dtype != torch.float32 or not value.is_cpu:
-            raise InvalidArgument(
-                f"'{name}' is {value.dtype} on {value.device}: only float32 on the CPU is trainable"
-            )
-    if not outputs or outputs[0].numel() != 1 or not outputs[0].is_floating_point():
-        found = f"{outputs[0].dtype} of shape {tuple(outputs[0].shape)}" if outputs else "nothing"
-        raise InvalidArgument(f"the model's first output must be its loss, one number, not {found}")
-    if not (trainable and outputs[0].requires_grad):
-        raise InvalidArgument("the loss depends on no parameter that requires a gradient")
-    gradients = torch.autograd.grad(outputs[0], list(trainable.values()), allow_unused=True)
-    used = {name: g for name, g in zip(trainable, gradients, strict=True) if g is not None}
-    for name, gradient in used.items():
-        if gradient.is_sparse:
-            raise InvalidArgument(f"'{name}' has a sparse gradient: use sparse=False")
-        if not (outputs[0].isfinite() and gradient.isfinite().all()):
-            raise InvalidArgument(f"the example inputs give '{name}' no finite loss and gradient")
-    return {name: trainable[name].detach().contiguous() for name in used}
-
-
-def _updated_buffers(model: nn.Module, captured: ExportedProgram) -> Tensors:
-    buffers = dict(model.named_buffers())
-    if not buffers:
-        return {}
-    names = captured.run_decompositions({}).graph_signature.buffers_to_mutate.values()
-    updated = {id(model.get_buffer(name)) for name in names}
-    return {name: value.clone() for name, value in buffers.items() if id(value) in updated}
+def _layers_using(text: str, layers: dict[str, set[str]]) -> str:
+    """The layers behind the operators that a text mentions, given those of each, as "aten.mm"."""
+    # Lowering renames views to copies, and writes in place to pure operators.
+    names = re.findall(r"aten(?:::|\.)(\w+?)(_copy|_functional)?\b", text)
+    traced = (f"aten.{name}{suffix}" for name, added in names for suffix in (added, "", "_"))
+    return ", ".join(sorted({x for name in traced for x in layers.get(name, ())})) or "the model"

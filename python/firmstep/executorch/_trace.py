@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from .._base.errors import InvalidArgument
-from .._tracing.layers import blaming_a_layer, layer_of, refusal
+from .._tracing.layers import layer_of, refusal
 from ._decompositions import decompositions
 from ._random import COUNTER, PERIOD, CountedRandom
 
@@ -25,7 +25,7 @@ Forward = Callable[[Tensors, Sequence[Tensor]], Any]
 
 
 @contextmanager
-def _unfused() -> Iterator[None]:
+def unfused() -> Iterator[None]:
     """Keep attention and recurrent layers away from fused kernels that only PyTorch has."""
     with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(False, None, None, None):
         yield
@@ -36,33 +36,12 @@ def run(forward: Forward, tensors: Tensors, batch: Sequence[Tensor]) -> list[Ten
     named = dict(tensors)
     counter = named.pop(COUNTER, None)
     random = CountedRandom(torch.zeros(()) if counter is None else counter)
-    with random, _unfused():
+    with random, unfused():
         outputs = forward(named, [value.clone() for value in batch])  # it may write to them
     tensors.update(named)
     if random.draws:
         tensors[COUNTER] = torch.zeros(()) if counter is None else (counter + 1) % PERIOD
     return [output for output in tree_leaves(outputs) if isinstance(output, Tensor)]
-
-
-def eager(model: nn.Module) -> Forward:
-    return lambda tensors, batch: torch.func.functional_call(model, tensors, tuple(batch))
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """`model.eval()`, with each layer's own mode put back afterwards."""
-    modes = {layer: layer.training for layer in model.modules()}
-    model.eval()
-    try:
-        yield
-    finally:
-        for layer, training in modes.items():
-            layer.training = training
-
-
-def capture(model: nn.Module, batch: Sequence[Tensor]) -> ExportedProgram:
-    with blaming_a_layer(model), _unfused():
-        return torch.export.export(model, tuple(value.clone() for value in batch))
 
 
 class _Replay(fx.Interpreter):
@@ -93,8 +72,6 @@ class _Replay(fx.Interpreter):
         result = super().run_node(node)
         for value in tree_leaves(result):
             if isinstance(value, Tensor):
-                if not all(isinstance(size, int) for size in value.shape):
-                    raise NotImplementedError("the shape of a result depends on the data")
                 self._label_backward(value.grad_fn, self.layer)
         return result
 

@@ -1,0 +1,87 @@
+"""Captures the forward pass of a model as a graph of torch's operators, undecomposed."""
+
+import io
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._pytree import tree_leaves
+
+from .._base.errors import InvalidArgument
+from .checkpoints import tracing_through_checkpoints
+from .layers import PACKED_SEQUENCE, SHAPE_FROM_DATA, blaming_a_layer, layer_of, refusal
+
+
+def example_batch(example_inputs: Any) -> list[Tensor]:
+    """Row-major copies of one array or tensor, or of a tuple of them."""
+    inputs = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
+    try:
+        return [torch.as_tensor(value).detach().contiguous().clone() for value in inputs]
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise InvalidArgument(f"example_inputs must be a tuple of tensors: {error}") from error
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """`model.eval()`, with each layer's own mode put back afterwards."""
+    modes = {layer: layer.training for layer in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for layer, training in modes.items():
+            layer.training = training
+
+
+def capture(model: nn.Module, batch: Sequence[Tensor]) -> ExportedProgram:
+    """The graph for batches like this one, or InvalidArgument that names the layer at fault.
+
+    It drops hooks and custom backwards in silence, so call `guarded_forward` first.
+    """
+    printed = io.StringIO()  # held back, because on a failure torch prints all that it has traced
+    with blaming_a_layer(model), tracing_through_checkpoints(), redirect_stderr(printed):
+        program = torch.export.export(model, tuple(value.clone() for value in batch))
+    sys.stderr.write(printed.getvalue())
+    _refuse_shapes_from_data(program)
+    _refuse_stale_copies(model, program)
+    return program
+
+
+def _refuse_shapes_from_data(program: ExportedProgram) -> None:
+    for node in program.graph.nodes:
+        results = [v for v in tree_leaves(node.meta.get("val")) if isinstance(v, Tensor)]
+        if any(free_unbacked_symbols(result.shape) for result in results):
+            packs = node.target is torch.ops.aten._pack_padded_sequence.default
+            cause = PACKED_SEQUENCE if packs else SHAPE_FROM_DATA
+            raise InvalidArgument(refusal(layer_of(node), cause))
+
+
+def _refuse_stale_copies(model: nn.Module, program: ExportedProgram) -> None:
+    """A view of a weight, made once in `__init__`, follows the weight. A graph's copy would not."""
+    trained = {p.untyped_storage().data_ptr() for p in model.parameters() if p.requires_grad}
+    parameters = set(map(id, model.parameters()))
+    stored = {**program.constants, **program.state_dict}
+    for node, spec in zip(program.graph.nodes, program.graph_signature.input_specs, strict=False):
+        value = stored.get(spec.target or "")
+        if not (isinstance(value, Tensor) and node.users and value.numel()):
+            continue
+        if id(value) not in parameters and value.untyped_storage().data_ptr() in trained:
+            cause = (
+                f"'{spec.target}' is a view of a parameter, made outside forward; make it inside"
+            )
+            raise InvalidArgument(refusal(layer_of(next(iter(node.users))), cause))
+
+
+def updated_buffers(model: nn.Module, program: ExportedProgram) -> dict[str, Tensor]:
+    """Copies of the buffers that the captured model writes to."""
+    buffers = dict(model.named_buffers())
+    if not buffers:
+        return {}
+    names = program.run_decompositions({}).graph_signature.buffers_to_mutate.values()
+    updated = {id(model.get_buffer(name)) for name in names}
+    return {name: value.clone() for name, value in buffers.items() if id(value) in updated}
