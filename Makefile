@@ -42,6 +42,7 @@ lint: .venv/core .venv/frameworks
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/python tests/c_layers.py
 

@@ -2,6 +2,7 @@
 
 from . import lowlevel
 from ._base.arena import file_arena
+from ._base.cpu import backends
 from ._base.errors import (
     AccessFailed,
     Error,
@@ -21,7 +22,6 @@ from ._optimizer.algorithms import SGD, AdamW
 from ._optimizer.group import Group
 from ._optimizer.optimizer import Memory, Optimizer, StepInfo
 from ._optimizer.plan import Plan, plan
-from ._optimizer.settings import backends
 from ._schedules import ConstantSchedule, CosineSchedule, LinearSchedule, Schedule
 from ._session.footprint import Footprint
 from ._session.session import Session

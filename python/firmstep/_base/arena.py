@@ -1,9 +1,10 @@
-"""The memory that an optimizer lives in."""
+"""The memory that the C core lives in."""
 
 import contextlib
 import errno
 import mmap
 import os
+import weakref
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,72 @@ import numpy as np
 from .budget import parse_budget
 from .errors import AccessFailed, InvalidArgument, MemoryAllocationFailed, NotFound
 from .files import FilePath, expand
+from .lock import Lock
 from .sizes import format_size
-from .tensors import Array
+from .tensors import Array, address_of, integer_of
 
 _SMALL = 64 << 10  # mapping this little would take a sixth of the time of construction
 _HUGE_PAGE = 2 << 20
+
+
+class Arena:
+    """Bytes that never move, and the lock that every user of them holds.
+
+    `budget` is what the user allowed, which may be more than `memory` can ever hold.
+    """
+
+    def __init__(self, memory: Array, budget: int, lock: Lock, *, borrowed: bool) -> None:
+        self.memory, self.budget, self.lock, self.borrowed = memory, budget, lock, borrowed
+        self._touched = 0
+
+    @classmethod
+    def private(cls, budget: int, planned: int) -> "Arena":
+        """New memory, of which `planned` bytes are known to be needed."""
+        return cls(_private_memory(budget, planned), budget, Lock(), borrowed=False)
+
+    @classmethod
+    def borrow(cls, buffer: Any, budget: int | None = None) -> "Arena":
+        """The start of a caller's buffer. Borrowing from another `Arena` shares its lock."""
+        if isinstance(buffer, Arena):
+            memory, lock = buffer.memory[:budget], buffer.lock
+        else:
+            memory, lock = _as_bytes(buffer)[:budget], Lock(parent_only=is_mapped(buffer))
+        return cls(memory, memory.size, lock, borrowed=True)
+
+    def split(self, nbytes: int) -> tuple["Arena", "Arena"]:
+        """The first `nbytes` and the rest, under this arena's lock. Either can be an `arena=`."""
+        first, rest = self.memory[:nbytes], self.memory[nbytes:]
+        return (
+            Arena(first, first.size, self.lock, borrowed=self.borrowed),
+            Arena(rest, rest.size, self.lock, borrowed=self.borrowed),
+        )
+
+    def occupy(self) -> None:
+        """Keeps other users out of these bytes, until `vacate` or the end of this object."""
+        with _occupied_lock:
+            if self.borrowed and any(np.may_share_memory(self.memory, a.memory) for a in _occupied):
+                raise InvalidArgument(
+                    "another optimizer lives in this arena; delete that one first"
+                )
+            _occupied.add(self)
+
+    def vacate(self) -> None:
+        with _occupied_lock:
+            _occupied.discard(self)
+
+    def touch(self, end: int) -> None:
+        """Makes the system hand over the first `end` bytes now."""
+        touch(self.memory[self._touched : end])
+        self._touched = end
+
+    def bytes_at(self, pointer: Any, size: int) -> Array:
+        """A writable view, which keeps the memory alive."""
+        offset = integer_of(pointer) - address_of(self.memory)
+        return self.memory[offset : offset + size]
+
+
+_occupied: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+_occupied_lock = Lock()
 
 
 def _system_refuses(nbytes: int, what: str, cause: Exception) -> MemoryAllocationFailed:
@@ -30,7 +92,7 @@ def address_space(size: int) -> mmap.mmap:
         raise _system_refuses(size, "the system", cause) from None
 
 
-def private_arena(budget: int, planned: int) -> Array:
+def _private_memory(budget: int, planned: int) -> Array:
     """Room for the whole budget. Of a large one, only the part that gets used costs memory."""
     if budget <= _SMALL:
         return np.zeros(budget, np.uint8)
@@ -44,7 +106,7 @@ def private_arena(budget: int, planned: int) -> Array:
     return np.frombuffer(memory, np.uint8)
 
 
-def borrowed_arena(buffer: Any) -> Array:
+def _as_bytes(buffer: Any) -> Array:
     """The caller's buffer as bytes. While the result lives, the buffer cannot be resized."""
     try:
         view = memoryview(buffer)

@@ -107,6 +107,11 @@ def as_parameter(tensor: Any, name: str) -> Array:
     return array
 
 
+def placeholder(offset: int, dtype: Any, shape: tuple[int, ...]) -> Array:
+    """Stands for the tensor at an offset of a file: its dtype and shape, without its values."""
+    return np.ndarray(shape, dtype, bytes(8), strides=(0,) * len(shape))
+
+
 def shape_of(tensor: Any, name: str) -> tuple[int, ...]:
     """The shape of a tensor, or the shape that is given in its place."""
     shape = getattr(tensor, "shape", tensor)

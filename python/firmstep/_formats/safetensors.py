@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._base.arguments import key_of
 from .._base.errors import InvalidArgument
-from .._base.tensors import BFLOAT16, Array
-from .._optimizer.settings import key_of
+from .._base.tensors import BFLOAT16, Array, placeholder
 from ..lowlevel import lib
 from .checkpoint.media import new_file
 from .checkpoint.model import Checkpoint
-from .checkpoint.reading import placeholder
 from .source import Malformed, Source, opened
 
 DTYPES = {

@@ -12,8 +12,7 @@ import numpy as np
 
 from .._base.errors import InvalidExternalData
 from .._base.files import FilePath, expand, reading
-from .._base.tensors import Array
-from .checkpoint.reading import placeholder
+from .._base.tensors import Array, placeholder
 
 MAX_FILE_BYTES = 2**31 - 1
 """The limit of both FlatBuffers and protobuf."""

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from .._base.errors import InvalidArgument, text
+from .._base.arguments import number, step_count
+from .._base.errors import text
+from .._settings import ALGORITHMS, Algorithm, make_hyper, read_setting
 from ..lowlevel import ffi, lib
 from .handle import Handle
-from .settings import Algorithm, make_hyper, number, read_setting
 
 
 class Group:
@@ -16,13 +17,14 @@ class Group:
     Setting `schedule` sets `lr` to the schedule's value at `step_count`.
     """
 
-    __slots__ = ("_algorithm", "_cdata", "_handle")
+    __slots__ = ("_algorithm", "_handle", "cdata")
     _algorithm: Algorithm
-    _cdata: Any
     _handle: Handle
+    cdata: Any
 
-    def __init__(self, handle: Handle, algorithm: Algorithm, cdata: Any) -> None:
-        for name, value in zip(self.__slots__, (algorithm, cdata, handle), strict=True):
+    def __init__(self, handle: Handle, cdata: Any) -> None:
+        values = ALGORITHMS[handle.algorithm], handle, cdata
+        for name, value in zip(self.__slots__, values, strict=True):
             object.__setattr__(self, name, value)
 
     @property
@@ -33,7 +35,7 @@ class Group:
         with self._handle.lock:
             while slot := lib.fstep_next_slot(self._handle.cdata, slot):
                 lib.fstep_inspect_slot(self._handle.cdata, slot, info)
-                if info.group == self._cdata:
+                if info.group == self.cdata:
                     names.append(text(info.name))
         return names
 
@@ -50,8 +52,8 @@ class Group:
     def _apply(self, settings: Mapping[str, Any]) -> None:
         changes = {k: v for k, v in settings.items() if k not in ("lr", "initial_lr", "step_count")}
         with self._handle.lock:
-            hyper = make_hyper(self._algorithm, changes, lib.fstep_get_hyper(self._cdata))
-            progress = ffi.new("fstep_progress *", lib.fstep_get_progress(self._cdata)[0])
+            hyper = make_hyper(self._algorithm, changes, lib.fstep_get_hyper(self.cdata))
+            progress = ffi.new("fstep_progress *", lib.fstep_get_progress(self.cdata)[0])
             if "step_count" in settings:
                 progress.step = step_count(settings["step_count"])
             if "initial_lr" in settings:
@@ -60,7 +62,7 @@ class Group:
                 progress.lr = lib.fstep_scheduled_lr(hyper, progress.step)
             if "lr" in settings:
                 progress.lr = number("lr", settings["lr"])
-            self._handle.call(lib.fstep_set_group, self._cdata, hyper, progress)
+            self._handle.call(lib.fstep_set_group, self.cdata, hyper, progress)
             if "momentum" in settings:
                 self._handle.touch_deferred_state()
 
@@ -68,13 +70,13 @@ class Group:
         return (*self._algorithm.settings, "initial_lr", "step_count")
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in self._keys():
+        if name in self.__slots__ or name not in self._keys():
             raise AttributeError(f"a parameter group has no attribute {name!r}")
         with self._handle.lock:
             if name in ("lr", "step_count"):
-                progress = lib.fstep_get_progress(self._cdata)
+                progress = lib.fstep_get_progress(self.cdata)
                 return progress.lr if name == "lr" else progress.step
-            hyper = lib.fstep_get_hyper(self._cdata)
+            hyper = lib.fstep_get_hyper(self.cdata)
             return read_setting(hyper, "lr" if name == "initial_lr" else name)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -82,9 +84,3 @@ class Group:
 
     def __repr__(self) -> str:
         return f"Group({', '.join(f'{k}={v!r}' for k, v in self.settings.items())})"
-
-
-def step_count(value: Any) -> int:
-    if not (0 <= number("a step count", value) < 2**64 and value == int(value)):
-        raise InvalidArgument(f"a step count must be a whole number, not {value!r}")
-    return int(value)

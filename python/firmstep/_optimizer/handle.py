@@ -1,68 +1,99 @@
-"""Owns one C optimizer: its arena, its threads and its lock."""
+"""One optimizer of the C core, as the rest of this package uses it."""
 
-import os
-import threading
-import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from .._base.arena import borrowed_arena, is_mapped, private_arena, touch
-from .._base.errors import Describe, InvalidArgument, InvalidState, MemoryAllocationFailed, call
-from .._base.tensors import Array, address_of, integer_of
+from .._base.arena import Arena
+from .._base.arguments import choose, flag, key_of
+from .._base.budget import parse_budget
+from .._base.cpu import BACKENDS
+from .._base.errors import (
+    Describe,
+    Error,
+    InvalidArgument,
+    MemoryAllocationFailed,
+    call,
+    exception_for,
+    text,
+)
+from .._base.tensors import Array, TensorTable
+from .._base.threads import Threads, thread_pool
+from .._settings import ALGORITHMS, CODECS, norm_to_c
 from ..lowlevel import ffi, lib
-from .plan import Plan, does_not_fit
+from .plan import Plan, does_not_fit, plan_for
 from .specs import GroupSpecs
 
-_DEFAULT_THREADS = 8  # more than this only queue for memory
+
+class Mark(NamedTuple):
+    """A point that `Handle.rewind` can go back to."""
+
+    cdata: Any
+    tensors: int
 
 
 class Handle:
-    """Hold `lock` around every use of `cdata`."""
+    """An fstep_optimizer, and all that it points at. Hold `lock` around every use of `cdata`.
+
+    The keywords are `Optimizer`'s. Here `arena` may also be an `Arena`, whose lock is then shared,
+    and `threads` may be the `Threads` of someone who holds that lock.
+    """
 
     def __init__(
-        self, config: Any, specs: GroupSpecs, need: Plan, budget: int | None, buffer: Any
+        self,
+        algorithm: str,
+        specs: GroupSpecs,
+        *,
+        budget: int | str | None = None,
+        arena: Any = None,
+        state_dtype: str = "float32",
+        max_grad_norm: float | None = None,
+        defer_state: bool = False,
+        threads: int | Threads | None = None,
+        backend: str | None = None,
     ) -> None:
-        self.lock: Any = threading.RLock()
-        self._borrowed = buffer is not None
-        self.capped = self._borrowed or budget is not None
-        self._may_be_shared = is_mapped(buffer)
-        if self._borrowed:
-            self.arena = borrowed_arena(buffer)[:budget]
-            self.budget = self.arena.size
-        else:
-            self.budget = need.nbytes if budget is None else budget
-            deferred = need.state_bytes if config.defer_state else 0
-            if need.nbytes - deferred > self.budget:
-                raise does_not_fit(need, need.nbytes - deferred, self.budget)
-            self.arena = private_arena(self.budget, need.nbytes)
-        self._touched = 0
-        self._contexts: list[Any] = []
-        with _registry_lock:
-            self._check_unshared()
-            self.cdata = self._create(config, specs, need)
-            _live.add(self)
+        self.algorithm = algorithm
+        self.state_dtype = state_dtype
+        #: The parameters by name. The core borrows their memory.
+        self.params: dict[str, Array] = dict(zip(specs.table.names, specs.tensors, strict=True))
+        #: The gradients that a step reads if it is given none, and what keeps them alive.
+        self.bound: tuple[TensorTable, object] | None = None
+        #: Whether the user has limited the memory.
+        self.capped = arena is not None or budget is not None
+        pool = thread_pool(threads)
+        config = ffi.new("fstep_config *")
+        config.algorithm = ALGORITHMS[algorithm].cdata
+        config.state = choose("state_dtype", state_dtype, CODECS)
+        config.max_grad_norm = norm_to_c(max_grad_norm)
+        config.defer_state = flag("defer_state", defer_state)
+        if backend is not None:
+            config.backend = choose("backend", backend, BACKENDS)
+        cap = None if budget is None else parse_budget(budget)
+        need = plan_for(algorithm, state_dtype, specs)
+        self._arena = _new_arena(need, config, cap) if arena is None else Arena.borrow(arena, cap)
+        self.arena, self.budget = self._arena.memory, self._arena.budget
+        self.lock = self._arena.lock
+        self.cdata = self._create(config, specs, need)
+        self._threads: list[Threads] = []
+        self.use_threads(pool)
         self.touch_deferred_state()
 
     def _create(self, config: Any, specs: GroupSpecs, need: Plan) -> Any:
         created = ffi.new("fstep_optimizer **")
         memory = ffi.from_buffer(self.arena), self.arena.size
         arguments = config, specs.cdata, specs.count, *memory, created
+        self._arena.occupy()
         try:
             call(lib.fstep_create, *arguments, describe=specs.table.describe)
         except MemoryAllocationFailed as failure:
             raise does_not_fit(need, failure.required, failure.available) from None
+        finally:
+            if not created[0]:
+                self.vacate()
         return created[0]
 
-    def _check_unshared(self) -> None:
-        if self._borrowed and any(np.may_share_memory(self.arena, other.arena) for other in _live):
-            raise InvalidArgument("another optimizer lives in this arena; delete that one first")
-
     def vacate(self) -> None:
-        """Gives up the arena, for a handle that will never be called again."""
-        with _registry_lock:
-            _live.discard(self)
+        """Gives up the arena now, though a traceback may keep this handle alive."""
+        self._arena.vacate()
 
     def call(
         self, function: Callable[..., int], *arguments: Any, describe: Describe | None = None
@@ -71,79 +102,104 @@ class Handle:
         with self.lock:
             call(function, self.cdata, *arguments, describe=describe)
 
+    def add(self, specs: GroupSpecs) -> None:
+        """The arrays are held before the core sees them, in case an interrupt comes between."""
+        pairs = zip(specs.table.names, specs.tensors, strict=True)
+        with self.lock:
+            new = {name: array for name, array in pairs if name not in self.params}
+            used = self.used_bytes
+            try:
+                self.params.update(new)
+                add = lib.fstep_add_groups
+                self.call(add, specs.cdata, specs.count, describe=specs.table.describe)
+            finally:
+                if self.used_bytes == used:
+                    for name in new:
+                        self.params.pop(name, None)
+            self.touch_deferred_state()
+
+    def move(self, name: str, array: Array) -> None:
+        """Follows a parameter to new memory of the same shape and layout."""
+        table = TensorTable("parameter", [name], [array])
+        with self.lock:
+            self.call(lib.fstep_move_parameter, table.cdata, describe=table.describe)
+            self.params[name] = array
+
+    def mark(self) -> Mark:
+        with self.lock:
+            return Mark(lib.fstep_get_mark(self.cdata), len(self.params))
+
+    def rewind(self, mark: Mark) -> None:
+        """Releases the tensors, groups and state that were added since the mark."""
+        with self.lock:
+            self.call(lib.fstep_rewind, mark.cdata)
+            while len(self.params) > mark.tensors:
+                self.params.popitem()
+
+    def groups(self, after: Any = ffi.NULL) -> list[Any]:
+        """A pointer to each fstep_group, which `Group` takes."""
+        found = []
+        with self.lock:
+            while after := lib.fstep_next_group(self.cdata, after):
+                found.append(after)
+        return found
+
+    def check_gradients(self, table: TensorTable) -> None:
+        """All that a step checks, but for the values."""
+        error = ffi.new("fstep_error *")
+        with self.lock:
+            if lib.fstep_check_gradients(self.cdata, table.cdata, table.count, error):
+                raise self.refusal(error, table)
+
+    def refusal(self, error: Any, gradients: TensorTable) -> Error:
+        """The exception for the fstep_error of a step."""
+        failure = exception_for(error, gradients.describe)
+        if error.reason == lib.FSTEP_SHAPE_MISMATCH:
+            return InvalidArgument(f"{failure}, {self.params[text(error.subject)].shape}")
+        return failure
+
     def touch_deferred_state(self) -> None:
         """The core writes eager state at once. Deferred state will follow it in the arena."""
         with self.lock:
-            if lib.fstep_get_config(self.cdata).defer_state:
-                end = lib.fstep_used_bytes(self.cdata) + lib.fstep_deferred_bytes(self.cdata)
-                touch(self.arena[self._touched : end])
-                self._touched = end
+            if self.config.defer_state:
+                self._arena.touch(self.used_bytes + self.deferred_bytes)
 
-    def use_threads(self, threads: int | None) -> int:
-        if threads is None:
-            cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-            threads = min(cpus or os.cpu_count() or 1, _DEFAULT_THREADS)
-        pool = ffi.gc(lib.fstep_pool_create(min(threads, 2**16)), lib.fstep_pool_destroy)
-        if not pool:
-            raise MemoryAllocationFailed("the system has no memory for a thread pool")
-        self.use_parallel_for(ffi.addressof(lib, "fstep_pool_for"), pool)
-        return threads
-
-    def use_parallel_for(self, parallel_for: Any, context: Any) -> None:
+    def use_threads(self, threads: Threads) -> None:
         with self.lock:
-            # Both contexts stay alive until the core has let go of the old one.
-            self._contexts.append(context)
-            lib.fstep_set_parallel_for(self.cdata, parallel_for, context)
-            del self._contexts[:-1]
+            self._threads.append(threads)  # the old ones live until the core has let go of them
+            lib.fstep_set_parallel_for(self.cdata, threads.parallel_for, threads.context)
+            del self._threads[:-1]
 
     def bytes_at(self, pointer: Any, size: int) -> Array:
         """A writable view into the arena, which keeps the arena alive."""
-        offset = integer_of(pointer) - address_of(self.arena)
-        return self.arena[offset : offset + size]
+        return self._arena.bytes_at(pointer, size)
+
+    @property
+    def threads(self) -> Threads:
+        return self._threads[-1]
+
+    @property
+    def config(self) -> Any:
+        return lib.fstep_get_config(self.cdata)
+
+    @property
+    def backend(self) -> str:
+        return key_of(BACKENDS, self.config.backend)
+
+    @property
+    def used_bytes(self) -> int:
+        with self.lock:
+            return int(lib.fstep_used_bytes(self.cdata))
+
+    @property
+    def deferred_bytes(self) -> int:
+        with self.lock:
+            return int(lib.fstep_deferred_bytes(self.cdata))
 
 
-class _ParentsLock:
-    """Stands in for the lock of an optimizer whose arena a forked child may share."""
-
-    def acquire(self) -> None:
-        pass
-
-    release = acquire
-
-    def __enter__(self) -> None:
-        raise InvalidState(
-            "this optimizer's arena is an mmap that may be shared with the parent process; "
-            "make a new optimizer after the fork"
-        )
-
-    def __exit__(self, *exception: object) -> None:
-        pass
-
-
-# A fork waits for every call in progress, so that the child never inherits half a step.
-_live: "weakref.WeakSet[Handle]" = weakref.WeakSet()
-_registry_lock = threading.RLock()
-_held: list[Handle] = []
-
-
-def _before_fork() -> None:
-    _registry_lock.acquire()
-    for handle in list(_live):
-        handle.lock.acquire()
-        _held.append(handle)
-
-
-def _after_fork(in_child: bool) -> None:
-    while _held:
-        handle = _held.pop()
-        handle.lock.release()
-        if in_child and handle._may_be_shared:
-            handle.lock = _ParentsLock()
-    _registry_lock.release()
-
-
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=lambda: _after_fork(in_child=False),
-    after_in_child=lambda: _after_fork(in_child=True),
-)
+def _new_arena(need: Plan, config: Any, budget: int | None) -> Arena:
+    budget = need.nbytes if budget is None else budget
+    at_once = need.nbytes - (need.state_bytes if config.defer_state else 0)
+    if at_once > budget:
+        raise does_not_fit(need, at_once, budget)
+    return Arena.private(budget, need.nbytes)

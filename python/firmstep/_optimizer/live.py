@@ -1,11 +1,9 @@
 """Saves and loads a running optimizer."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -28,96 +26,93 @@ from .._formats.checkpoint.overlap import Occupied
 from .._formats.checkpoint.reading import Reader, from_array, load_checkpoint
 from .._formats.checkpoint.records import Records
 from ..lowlevel import ffi, lib
-
-if TYPE_CHECKING:
-    from .optimizer import Optimizer
+from .handle import Handle
 
 
-def _saver(
-    opt: Optimizer,
-    frozen: Mapping[str, Any],
-    properties: Mapping[str, Property],
-    weights_only: bool,
-) -> Save:
-    contents = Contents(
-        frozen_arrays({**opt.frozen, **frozen}),
-        property_arrays({**opt.properties, **properties}),
-        weights_only,
-    )
+class Live(NamedTuple):
+    """All of an optimizer that a checkpoint holds. A load changes the two dicts in place."""
 
-    def save(medium: Any, size: Any) -> None:
-        with opt._handle.lock:
-            call(lib.fstep_save, opt._handle.cdata, contents.cdata, medium, size)
+    handle: Handle
+    frozen: dict[str, Any]
+    properties: dict[str, Property]
 
-    return save
+    def save(
+        self,
+        path: FilePath,
+        frozen: Mapping[str, Any],
+        properties: Mapping[str, Property],
+        weights_only: bool,
+    ) -> None:
+        whole = Live(self.handle, {**self.frozen, **frozen}, {**self.properties, **properties})
+        save_to_file(whole._saver(weights_only), path)
+
+    def checkpoint(self) -> Checkpoint:
+        with self.handle.lock:
+            return from_array(save_to_array(self._saver(weights_only=False)), THE_FILE)
+
+    def _saver(self, weights_only: bool) -> Save:
+        frozen, properties = frozen_arrays(self.frozen), property_arrays(self.properties)
+        contents = Contents(frozen, properties, weights_only)
+
+        def save(medium: Any, size: Any) -> None:
+            with self.handle.lock:
+                call(lib.fstep_save, self.handle.cdata, contents.cdata, medium, size)
+
+        return save
+
+    def load(self, path: FilePath, weights_only: bool, convert_state: bool) -> None:
+        from .._formats import safetensors
+        from .._formats.source import Source  # imported late, to keep `import firmstep` quick
+
+        state_dtype = self.handle.state_dtype
+        with reading(path) as file, self.handle.lock:
+            origin: Reader | Records
+            if weights_only and safetensors.is_plain(Source(file)):
+                origin = Records(safetensors.weights_for(file.name, self.handle.params), file.name)
+            else:
+                origin = Reader(Medium.of_file(file))
+                if convert_state and not weights_only and origin.state_dtype != state_dtype:
+                    origin = Records(load_checkpoint(path).with_state_dtype(state_dtype), file.name)
+            _load(self, origin, weights_only)
+
+    def restore(self, source: Checkpoint, weights_only: bool, convert_state: bool) -> None:
+        check_checkpoint(source)
+        handle = self.handle
+        with handle.lock:
+            if source.nominal:
+                params = {k: handle.params.get(k, empty) for k, empty in source.params.items()}
+                source = replace(source, params=params, frozen=dict(self.frozen), nominal=False)
+            if weights_only:
+                source = replace(source, groups=[])
+            elif not source.groups:
+                initial_lr = lib.fstep_get_hyper(handle.groups()[0]).lr
+                source = replace(source, groups=[GroupRecord(initial_lr=initial_lr)])
+            if convert_state:
+                source = source.with_state_dtype(handle.state_dtype)
+            written = [*handle.params.values(), *frozen_arrays(self.frozen).values()]
+            records = Records(source, avoid=Occupied(handle.arena, written))
+            try:
+                _load(self, records, weights_only)
+            except InvalidExternalData as cause:
+                raise InvalidArgument(str(cause)) from None
 
 
-def save(
-    opt: Optimizer,
-    path: FilePath,
-    frozen: Mapping[str, Any],
-    properties: Mapping[str, Property],
-    weights_only: bool,
-) -> None:
-    save_to_file(_saver(opt, frozen, properties, weights_only), path)
-
-
-def checkpoint(opt: Optimizer) -> Checkpoint:
-    with opt._handle.lock:
-        return from_array(save_to_array(_saver(opt, {}, {}, False)), THE_FILE)
-
-
-def load(opt: Optimizer, path: FilePath, weights_only: bool, convert_state: bool) -> None:
-    from .._formats import safetensors
-    from .._formats.source import Source  # imported late, to keep `import firmstep` quick
-
-    with reading(path) as file, opt._handle.lock:
-        origin: Reader | Records
-        if weights_only and safetensors.is_plain(Source(file)):
-            origin = Records(safetensors.weights_for(file.name, opt.params), file.name)
-        else:
-            origin = Reader(Medium.of_file(file))
-            if convert_state and not weights_only and origin.state_dtype != opt.state_dtype:
-                origin = Records(load_checkpoint(path).with_state_dtype(opt.state_dtype), file.name)
-        _load(opt, origin, weights_only)
-
-
-def restore(opt: Optimizer, source: Checkpoint, weights_only: bool, convert_state: bool) -> None:
-    check_checkpoint(source)
-    with opt._handle.lock:
-        if source.nominal:
-            params = {name: opt.params.get(name, empty) for name, empty in source.params.items()}
-            source = replace(source, params=params, frozen=dict(opt.frozen), nominal=False)
-        if weights_only:
-            source = replace(source, groups=[])
-        elif not source.groups:
-            source = replace(source, groups=[GroupRecord(initial_lr=opt.initial_lr)])
-        if convert_state:
-            source = source.with_state_dtype(opt.state_dtype)
-        written = [*opt.params.values(), *frozen_arrays(opt.frozen).values()]
-        records = Records(source, avoid=Occupied(opt._handle.arena, written))
-        try:
-            _load(opt, records, weights_only)
-        except InvalidExternalData as cause:
-            raise InvalidArgument(str(cause)) from None
-
-
-def _load(opt: Optimizer, origin: Reader | Records, weights_only: bool) -> None:
+def _load(live: Live, origin: Reader | Records, weights_only: bool) -> None:
     """Needs the optimizer's lock."""
-    given, adopted, properties = _destinations(opt, origin, weights_only)
+    given, adopted, properties = _destinations(live, origin, weights_only)
     contents = Contents(given | adopted, properties, weights_only)
     error = ffi.new("fstep_error *")
     function, *source = origin.loader()
-    arguments = opt._handle.cdata, contents.cdata, *source, error
+    arguments = live.handle.cdata, contents.cdata, *source, error
     status: list[int] = []
 
     def finish() -> None:
         if status == [lib.FSTEP_OK]:
-            opt.frozen.update(adopted)
+            live.frozen.update(adopted)
             if not weights_only:
-                opt.properties.clear()
-                opt.properties.update({k: property_value(v) for k, v in properties.items()})
-            opt._handle.touch_deferred_state()
+                live.properties.clear()
+                live.properties.update({k: property_value(v) for k, v in properties.items()})
+            live.handle.touch_deferred_state()
 
     try:  # an interrupt that waited for the call cannot come between it and `extend`
         status.extend(itertools.starmap(function, [arguments]))
@@ -126,14 +121,14 @@ def _load(opt: Optimizer, origin: Reader | Records, weights_only: bool) -> None:
         finish()
         raise
     if status != [lib.FSTEP_OK]:
-        raise _explain(opt, origin, error)
+        raise _explain(live, origin, error)
 
 
 def _destinations(
-    opt: Optimizer, origin: Reader | Records, weights_only: bool
+    live: Live, origin: Reader | Records, weights_only: bool
 ) -> tuple[dict[str, Array], dict[str, Array], dict[str, Array]]:
     """The caller's frozen tensors, new ones for the rest of the file's, and room for properties."""
-    given = frozen_arrays(opt.frozen)
+    given = frozen_arrays(live.frozen)
     missing, adopted, properties = set(given), {}, {}
     kinds = lib.FSTEP_FROZEN, lib.FSTEP_PARAMETER if weights_only else lib.FSTEP_PROPERTY
     for kind, name, listed in origin.tensors(kinds):
@@ -141,7 +136,9 @@ def _destinations(
             properties[name] = allocate(listed.dtype, listed.shape, origin.name)
         elif name in missing:
             missing.remove(name)
-            if isinstance(opt.frozen.get(name), np.generic):  # a scalar, of which `given` is a copy
+            if isinstance(
+                live.frozen.get(name), np.generic
+            ):  # a scalar, of which `given` is a copy
                 adopted[name] = given[name]
             elif not given[name].flags.writeable:
                 if not _same(given.pop(name), origin.values_of(listed)):
@@ -150,7 +147,7 @@ def _destinations(
                     )
                 if kind == lib.FSTEP_PARAMETER:  # which the core will not pass over
                     given[name] = allocate(listed.dtype, listed.shape, origin.name)
-        elif kind == lib.FSTEP_FROZEN and name not in opt.params:
+        elif kind == lib.FSTEP_FROZEN and name not in live.handle.params:
             adopted[name] = allocate(listed.dtype, listed.shape, origin.name)
     if missing:
         raise InvalidExternalData(f"{origin.name} has no frozen tensor {min(missing)!r}")
@@ -163,28 +160,30 @@ def _same(a: Array, b: Array) -> bool:
     return a.dtype == b.dtype and np.array_equal(a.view(bits), b.view(bits))
 
 
-def _explain(opt: Optimizer, origin: Reader | Records, error: Any) -> Exception:
+def _explain(live: Live, origin: Reader | Records, error: Any) -> Exception:
     """The core's refusal, with what each side holds or what to do about it."""
     failure, subject = refusal(error, origin.name), text(error.subject)
+    handle = live.handle
     if error.reason == lib.FSTEP_NO_STATE_SAVED:
         return InvalidExternalData(f"{failure}; pass weights_only=True to load them")
-    if isinstance(failure, MemoryAllocationFailed) and opt.algorithm == "sgd":
+    if isinstance(failure, MemoryAllocationFailed) and handle.algorithm == "sgd":
         cause = f"{origin.name} has momentum, which needs room; pass momentum= to SGD, or a budget"
         failure.args = (f"{failure}. {cause}",)
     if error.reason not in (lib.FSTEP_OTHER_SHAPE, lib.FSTEP_OTHER_IN_CHECKPOINT):
         return failure
     saved = origin.outline()
     if error.reason == lib.FSTEP_OTHER_SHAPE:
-        sides: list[Checkpoint | Optimizer] = [saved, opt]
-        there, here = (frozen_arrays({**s.params, **s.frozen})[subject] for s in sides)
+        sides = saved.params | saved.frozen, handle.params | live.frozen
+        there, here = (frozen_arrays(tensors)[subject] for tensors in sides)
         theirs, ours = dtype_name(there.dtype), dtype_name(here.dtype)
         detail = f"{theirs} {there.shape}, not {ours} {here.shape}"
         if theirs.endswith("float16") and ours == "float32":
             detail += "; `firmstep convert --float32` widens it"
     else:
         detail = {
-            "the algorithm": f"{saved.algorithm}, not {opt.algorithm}",
-            "the number of groups": f"{len(saved.groups)}, not {len(opt.groups)}",
-            "state_dtype": f"{saved.state_dtype}, not {opt.state_dtype}; pass convert_state=True",
+            "the algorithm": f"{saved.algorithm}, not {handle.algorithm}",
+            "the number of groups": f"{len(saved.groups)}, not {len(handle.groups())}",
+            "state_dtype": f"{saved.state_dtype}, not {handle.state_dtype}; "
+            "pass convert_state=True",
         }.get(subject, "match it, or pass weights_only=True")
     return InvalidExternalData(f"{failure}: {detail}")

@@ -1,24 +1,23 @@
 """What AdamW and SGD have in common."""
 
-import numbers
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypedDict
 
-from .._base.budget import parse_budget
-from .._base.errors import BAD_NUMBERS, Error, InvalidArgument, call, exception_for, text
+from .._base.arguments import choose
+from .._base.errors import BAD_NUMBERS, InvalidArgument, call
 from .._base.files import FilePath
 from .._base.sizes import format_size
 from .._base.tensors import Array, Tensors, TensorTable, as_parameter
+from .._base.threads import Threads
 from .._formats.checkpoint.extras import frozen_arrays
 from .._formats.checkpoint.model import Checkpoint, Parameters, Property
+from .._settings import ALGORITHMS, norm_to_c
 from ..lowlevel import ffi, lib
-from . import live
 from .gradients import GradientCache, by_name, present
 from .group import Group
 from .handle import Handle
-from .plan import plan_for
-from .settings import ALGORITHMS, BACKENDS, CODECS, choose, flag, key_of, norm_to_c
+from .live import Live
 from .specs import GroupSpecs, as_group, as_groups
 from .state import State
 
@@ -49,7 +48,7 @@ class Options(TypedDict, total=False):
     max_grad_norm: float | None
     nonfinite: str
     defer_state: bool
-    threads: int | None
+    threads: int | Threads | None
     backend: str | None
     frozen: Mapping[str, Any] | None
 
@@ -88,39 +87,34 @@ class Optimizer:
         max_grad_norm: float | None = None,
         nonfinite: str = "raise",
         defer_state: bool = False,
-        threads: int | None = None,
+        threads: int | Threads | None = None,
         backend: str | None = None,
         frozen: Mapping[str, Any] | None = None,
     ) -> None:
         self._algorithm = ALGORITHMS[self.algorithm]
         self._defaults = dict(defaults)
         self._skip = choose("nonfinite", nonfinite, {"raise": False, "skip": True})
-        if threads is not None and not (isinstance(threads, numbers.Integral) and threads > 0):
-            raise InvalidArgument(f"threads must be a positive integer or None, not {threads!r}")
-        config = ffi.new("fstep_config *")
-        config.algorithm = self._algorithm.cdata
-        config.state = choose("state_dtype", state_dtype, CODECS)
-        config.max_grad_norm = norm_to_c(max_grad_norm)
-        config.defer_state = flag("defer_state", defer_state)
-        if backend is not None:
-            config.backend = choose("backend", backend, BACKENDS)
-        cap = None if budget is None else parse_budget(budget)
-
         specs = GroupSpecs(self._algorithm, as_groups(params), defaults, as_parameter)
         # A default is checked even if every group overrides it, since a later group may not.
-        call(lib.fstep_check_hyper, config.algorithm, specs.defaults)
+        call(lib.fstep_check_hyper, self._algorithm.cdata, specs.defaults)
         if not specs.tensors and not self._may_be_empty:
             raise InvalidArgument("params is empty; was it a generator that is already used up?")
         self._handle = Handle(
-            config, specs, plan_for(self.algorithm, state_dtype, specs), cap, arena
+            self.algorithm,
+            specs,
+            budget=budget,
+            arena=arena,
+            state_dtype=state_dtype,
+            max_grad_norm=max_grad_norm,
+            defer_state=defer_state,
+            threads=threads,
+            backend=backend,
         )
-        self._params = dict(zip(specs.table.names, specs.tensors, strict=True))
+        self._params = self._handle.params
         self._groups: list[Group] = []
         self._gradients = GradientCache()
-        self._bound: tuple[TensorTable, object] | None = None
         self._report = ffi.new("fstep_report *")
         self._error = ffi.new("fstep_error *")
-        self._threads = self._handle.use_threads(threads)
         #: How many steps `nonfinite="skip"` has left out.
         self.skipped_steps = 0
         #: Saved with the parameters, and loaded in place. A load adds those that are not here.
@@ -149,63 +143,35 @@ class Optimizer:
             return self._gradients.describe(gradients)
         if gradients is not None:
             return self._gradients.describe(by_name(gradients, self._params))
-        if self._bound is None:
+        if self._handle.bound is None:
             raise InvalidArgument("step() needs gradients: pass them, or call bind() first")
-        return self._bound
+        return self._handle.bound
 
     def _refused(self, table: TensorTable) -> StepInfo:
         if self._skip and self._error.reason in BAD_NUMBERS:
             self.skipped_steps += 1
             return StepInfo(self._report.grad_norm, False)
-        raise self._refusal(table)
-
-    def _refusal(self, table: TensorTable) -> Error:
-        error = exception_for(self._error, table.describe)
-        if self._error.reason == lib.FSTEP_SHAPE_MISMATCH:
-            return InvalidArgument(f"{error}, {self._params[text(self._error.subject)].shape}")
-        return error
-
-    def _check_gradients(self, table: TensorTable) -> None:
-        """All that a step checks, but for the values. The caller holds the lock."""
-        if lib.fstep_check_gradients(self._handle.cdata, table.cdata, table.count, self._error):
-            raise self._refusal(table)
+        raise self._handle.refusal(self._error, table)
 
     def bind(self, gradients: Tensors | None) -> None:
         """Makes `step()` read these arrays, which you refill between steps. None lets them go."""
         with self._handle.lock:
             if gradients is None:
-                self._bound = None
+                self._handle.bound = None
                 return
             names, arrays = present(by_name(gradients, self._params))
             table = TensorTable("gradient", names, arrays)
-            self._check_gradients(table)
-            self._bound = table, arrays
+            self._handle.check_gradients(table)
+            self._handle.bound = table, arrays
 
     def add_group(self, params: Tensors, **settings: Any) -> Group:
         """Adds parameters, or a group dict, inside the budget. Other settings are the defaults."""
         group = {**as_group(params), **settings}
         with self._handle.lock:
-            self._add(
-                GroupSpecs(
-                    self._algorithm, [group], self._defaults, as_parameter, len(self._params)
-                )
-            )
+            first = len(self._params)
+            specs = GroupSpecs(self._algorithm, [group], self._defaults, as_parameter, first)
+            self._handle.add(specs)
             return self._all_groups()[-1]
-
-    def _add(self, specs: GroupSpecs) -> None:
-        """The arrays are held before the core sees them, in case an interrupt comes between."""
-        pairs = zip(specs.table.names, specs.tensors, strict=True)
-        new = {name: array for name, array in pairs if name not in self._params}
-        used = lib.fstep_used_bytes(self._handle.cdata)
-        try:
-            self._params.update(new)
-            add = lib.fstep_add_groups
-            self._handle.call(add, specs.cdata, specs.count, describe=specs.table.describe)
-        finally:
-            if lib.fstep_used_bytes(self._handle.cdata) == used:
-                for name in new:
-                    self._params.pop(name, None)
-        self._handle.touch_deferred_state()
 
     def allocate_state(self) -> None:
         """Reserves all deferred state now."""
@@ -223,7 +189,7 @@ class Optimizer:
 
         `properties` and `frozen` go on top of the optimizer's own, for this file only.
         """
-        live.save(self, path, frozen or {}, properties or {}, weights_only)
+        self._live().save(path, frozen or {}, properties or {}, weights_only)
 
     def load(
         self, path: FilePath, *, weights_only: bool = False, convert_state: bool = False
@@ -233,24 +199,31 @@ class Optimizer:
         `weights_only` also takes plain safetensors. `convert_state` allows moments that were saved
         with another `state_dtype`.
         """
-        live.load(self, path, weights_only, convert_state)
+        self._live().load(path, weights_only, convert_state)
 
     def checkpoint(self) -> Checkpoint:
         """A copy of all that `save` writes."""
-        return live.checkpoint(self)
+        return self._live().checkpoint()
 
     def restore(
         self, checkpoint: Checkpoint, *, weights_only: bool = False, convert_state: bool = False
     ) -> None:
         """`load`, from memory. A checkpoint without groups starts the state afresh."""
-        live.restore(self, checkpoint, weights_only, convert_state)
+        self._live().restore(checkpoint, weights_only, convert_state)
+
+    def _live(self) -> Live:
+        return Live(self._handle, self.frozen, self.properties)
 
     def _all_groups(self) -> list[Group]:
         with self._handle.lock:
-            last = self._groups[-1]._cdata if self._groups else ffi.NULL
-            while last := lib.fstep_next_group(self._handle.cdata, last):
-                self._groups.append(Group(self._handle, self._algorithm, last))
+            last = self._groups[-1].cdata if self._groups else ffi.NULL
+            self._groups += [Group(self._handle, new) for new in self._handle.groups(after=last)]
         return self._groups
+
+    @property
+    def handle(self) -> Handle:
+        """For the rest of this package. It is no part of the public API."""
+        return self._handle
 
     @property
     def groups(self) -> tuple[Group, ...]:
@@ -263,12 +236,11 @@ class Optimizer:
 
     @property
     def state(self) -> State:
-        return State(self._handle, self._algorithm, self._params)
+        return State(self._handle)
 
     @property
     def memory(self) -> Memory:
-        with self._handle.lock:
-            return Memory(lib.fstep_used_bytes(self._handle.cdata), self._handle.budget)
+        return Memory(self._handle.used_bytes, self._handle.budget)
 
     @property
     def step_count(self) -> int:
@@ -304,7 +276,7 @@ class Optimizer:
 
     @property
     def max_grad_norm(self) -> float | None:
-        return float(self._config.max_grad_norm) or None
+        return float(self._handle.config.max_grad_norm) or None
 
     @max_grad_norm.setter
     def max_grad_norm(self, norm: float | None) -> None:
@@ -312,19 +284,15 @@ class Optimizer:
 
     @property
     def backend(self) -> str:
-        return key_of(BACKENDS, self._config.backend)
+        return self._handle.backend
 
     @property
     def threads(self) -> int:
-        return self._threads
+        return self._handle.threads.size
 
     @property
     def state_dtype(self) -> str:
-        return key_of(CODECS, self._config.state)
-
-    @property
-    def _config(self) -> Any:
-        return lib.fstep_get_config(self._handle.cdata)
+        return self._handle.state_dtype
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuses a setting that would look accepted and have no effect."""

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._base.arguments import at_least, choose
 from .._base.errors import MemoryAllocationFailed, call
 from .._base.sizes import format_shortfall, format_size
 from .._base.tensors import Tensors, format_name, format_shape, shape_of
+from .._settings import ALGORITHMS, CODECS, Algorithm
 from ..lowlevel import ffi, lib
-from .settings import ALGORITHMS, CODECS, Algorithm, at_least, choose
 from .specs import GroupSpecs, as_groups
 
 _LISTED = 12  # the table gives the largest tensors a row each

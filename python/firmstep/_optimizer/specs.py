@@ -5,8 +5,8 @@ from typing import Any
 
 from .._base.errors import InvalidArgument
 from .._base.tensors import Array, Tensors, TensorTable, named
+from .._settings import Algorithm, make_hyper
 from ..lowlevel import ffi
-from .settings import Algorithm, make_hyper
 
 
 def as_group(params: Tensors) -> Mapping[str, Any]:

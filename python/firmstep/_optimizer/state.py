@@ -5,27 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .._base.tensors import Array, encode_name
+from .._base.tensors import encode_name
+from .._formats.moments import decode_moment
+from .._settings import ALGORITHMS
 from ..lowlevel import ffi, lib
 from .handle import Handle
-from .settings import BACKENDS, Algorithm
-
-_FASTEST = next(iter(BACKENDS.values()))  # named, because asking the CPU again is slow
-
-
-def decode_moment(codec: Any, index: int, encoded: Array, shape: tuple[int, ...]) -> Array:
-    """Moment number `index` as a new float32 array."""
-    values = np.empty(shape, np.float32)
-    source, target = ffi.from_buffer(encoded), ffi.from_buffer("float[]", values)
-    lib.fstep_decode_moment(codec, _FASTEST, index, source, values.size, target)
-    return values
-
-
-def encode_moment(codec: Any, index: int, values: Array, encoded: Array) -> None:
-    """Rounds float32 `values` into `encoded`, which has fstep_encoded_bytes bytes."""
-    source = ffi.from_buffer("float[]", np.ascontiguousarray(values))
-    target = ffi.from_buffer(encoded, require_writable=True)
-    lib.fstep_encode_moment(codec, _FASTEST, index, source, values.size, target)
 
 
 class State(Mapping[str, dict[str, Any]]):
@@ -34,10 +18,10 @@ class State(Mapping[str, dict[str, Any]]):
     Float32 moments are live, read-only views. Smaller ones are decoded copies.
     """
 
-    def __init__(self, handle: Handle, algorithm: Algorithm, params: Mapping[str, Array]) -> None:
+    def __init__(self, handle: Handle) -> None:
         self._handle = handle
-        self._algorithm = algorithm
-        self._params = params
+        self._algorithm = ALGORITHMS[handle.algorithm]
+        self._params = handle.params
 
     def __getitem__(self, name: str | int) -> dict[str, Any]:
         if name not in self:
@@ -46,7 +30,7 @@ class State(Mapping[str, dict[str, Any]]):
         with handle.lock:
             slot = lib.fstep_find_slot(handle.cdata, encode_name(str(name)))
             lib.fstep_inspect_slot(handle.cdata, slot, info)
-            codec = lib.fstep_get_config(handle.cdata).state
+            codec = handle.config.state
             shape, strides = tuple(info.sizes[0 : info.rank]), tuple(info.strides[0 : info.rank])
             state: dict[str, Any] = {"step": info.step}
             for index, key in enumerate(self._algorithm.moments[: info.moment_count]):

@@ -10,8 +10,8 @@ from .._base.arena import touch
 from .._base.errors import InvalidState, MemoryAllocationFailed
 from .._base.sizes import format_shortfall, format_size
 from .._base.tensors import Array
-from .._optimizer.gradients import present
-from .._optimizer.optimizer import Optimizer
+from .._optimizer.gradients import GradientCache, present
+from .._optimizer.handle import Handle
 from .._optimizer.plan import sum_bytes
 from ..lowlevel import ffi, lib
 
@@ -22,12 +22,13 @@ _users: "weakref.WeakValueDictionary[int, Accumulator]" = weakref.WeakValueDicti
 class Accumulator:
     """Covers the parameters that the optimizer has when this is made."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-        parameters = optimizer.params
+    def __init__(self, handle: Handle) -> None:
+        self._handle = handle
+        self._gradients = GradientCache()
+        parameters = handle.params
         weights = sum(value.size for value in parameters.values())
         self.nbytes = sum_bytes(weights)
-        self.in_arena = optimizer._handle.capped
+        self.in_arena = handle.capped
         memory = self._reserve(weights) if self.in_arena else np.empty(weights, np.float32)
         touch(memory.view(np.uint8))
         parts = np.split(memory, np.cumsum([value.size for value in parameters.values()]))
@@ -39,7 +40,7 @@ class Accumulator:
         self.batches = 0
 
     def _reserve(self, weights: int) -> Array:
-        handle, sums = self._optimizer._handle, ffi.new("float **")
+        handle, sums = self._handle, ffi.new("float **")
         try:
             handle.call(lib.fstep_reserve_sums, weights, sums)
         except MemoryAllocationFailed as failure:
@@ -54,14 +55,13 @@ class Accumulator:
 
     def add(self, gradients: Mapping[str, Any]) -> None:
         """Refuses what a step would, before NumPy can cast or broadcast it."""
-        optimizer = self._optimizer
-        with optimizer._handle.lock:
-            user = _users.get(id(optimizer), self)
+        with self._handle.lock:
+            user = _users.get(id(self._handle), self)
             if self.in_arena and user is not self and user.batches:
                 raise InvalidState("another session has batches pending here; flush() it first")
-            _users[id(optimizer)] = self
-            table, _alive = optimizer._describe(gradients)
-            optimizer._check_gradients(table)
+            _users[id(self._handle)] = self
+            table, _alive = self._gradients.describe(gradients)
+            self._handle.check_gradients(table)
         with np.errstate(all="ignore"):  # bad numbers are for the step to judge
             for name, gradient in zip(*present(gradients), strict=True):
                 if name in self._started:

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from .._base.arguments import at_least, flag
 from .._base.data import as_numbers
 from .._base.errors import InvalidArgument
 from .._base.tensors import Array
-from .._optimizer.settings import at_least, flag
 from .position import Position
 
 _CHUNK = 1 << 16  # elements read at a time, since an array may be a mapped file

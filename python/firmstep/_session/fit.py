@@ -1,9 +1,7 @@
 """The training loop over epochs."""
 
-from __future__ import annotations
-
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from .._base.errors import InvalidArgument, NonFiniteGradient
 from .._base.tensors import Array
@@ -11,8 +9,16 @@ from .batches import Rows, Stream
 from .position import Position
 from .resume import Saver
 
-if TYPE_CHECKING:
-    from .session import Session
+
+class Trainer(Protocol):
+    """What the loop needs of a `Session`."""
+
+    @property
+    def pending_batches(self) -> int: ...
+
+    def train_step(self, *batch: Any) -> float: ...
+
+    def flush(self) -> None: ...
 
 
 def _progress_bar(done: int, total: int) -> Any:
@@ -22,7 +28,7 @@ def _progress_bar(done: int, total: int) -> Any:
 
 
 def fit(
-    session: Session, batches: Rows | Stream, epochs: range, saver: Saver | None, progress: bool
+    session: Trainer, batches: Rows | Stream, epochs: range, saver: Saver | None, progress: bool
 ) -> list[float]:
     position = saver.start() if saver else Position()
     done = len(position.losses) * batches.count + position.batch

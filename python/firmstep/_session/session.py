@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from .._base.arguments import at_least
 from .._base.errors import InvalidArgument
 from .._base.files import FilePath
 from .._base.tensors import Array, Tensors, address_of, as_array, named
 from .._optimizer.gradients import by_name
 from .._optimizer.optimizer import Optimizer
-from .._optimizer.settings import at_least
 from .accumulator import Accumulator
 from .footprint import Footprint
 
@@ -73,7 +73,7 @@ class Session:
                     "never learn; build the optimizer from module.parameters"
                 )
         if self.accumulate > 1:
-            self._sum = Accumulator(self.optimizer)
+            self._sum = Accumulator(self.optimizer.handle)
         self._frozen = self._parameters.keys() - trained.keys()
         self._trained = len(trained)
         self._fixed = getattr(self.module, "gradients", None)
@@ -82,7 +82,8 @@ class Session:
     def train_step(self, *batch: Any) -> float:
         """Runs a batch forward and backward, steps if one is due, and returns the batch's loss."""
         optimizer = self.optimizer
-        if len(optimizer._params) != self._trained and not self.pending_batches:
+        handle = optimizer.handle
+        if len(handle.params) != self._trained and not self.pending_batches:
             self._follow_optimizer()
         result, gradients = self.module.forward_backward(*batch)
         loss = float(result)
@@ -91,9 +92,9 @@ class Session:
             if self._sum.batches == self.accumulate:
                 self.flush()
         elif gradients is self._fixed and gradients is not None:
-            if optimizer._bound is not self._binding:
+            if handle.bound is not self._binding:
                 optimizer.bind(self._without_frozen(gradients))
-                self._binding = optimizer._bound
+                self._binding = handle.bound
             optimizer.step()
         elif type(gradients) is dict and not self._frozen:
             optimizer.step(gradients)

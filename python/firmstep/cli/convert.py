@@ -14,7 +14,7 @@ from .._base.tensors import dtype_name, format_name
 from .._formats.checkpoint.model import Checkpoint
 from .._formats.safetensors import widen
 from .._formats.source import opened
-from .._optimizer.settings import CODECS
+from .._settings import CODECS
 from ._formats import FORMATS, format_of, recognise
 
 _BY_EXTENSION = {".safetensors": "safetensors", ".ckpt": "ort", ".ort": "ort"}

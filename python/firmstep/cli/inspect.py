@@ -11,8 +11,8 @@ from .._base.files import expand
 from .._base.sizes import format_size
 from .._base.tensors import Array, dtype_name, format_name, format_shape
 from .._formats.checkpoint.model import Checkpoint, GroupRecord
-from .._optimizer.settings import ALGORITHMS
 from .._schedules import Schedule
+from .._settings import ALGORITHMS
 from ._formats import FORMATS, format_of
 
 

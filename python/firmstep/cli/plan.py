@@ -9,7 +9,7 @@ from .._base.budget import parse_budget
 from .._base.errors import InvalidArgument
 from .._base.sizes import format_size
 from .._optimizer.plan import Plan, choices, plan
-from .._optimizer.settings import ALGORITHMS, CODECS
+from .._settings import ALGORITHMS, CODECS
 from ._c_header import c_header
 from ._shapes import Entry, read_shapes
 

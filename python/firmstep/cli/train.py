@@ -8,15 +8,16 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+from .._base.arguments import at_least
 from .._base.errors import AccessFailed, InvalidArgument, NonFiniteGradient
 from .._base.files import expand, reading
 from .._formats.checkpoint.reading import outline_checkpoint
 from .._formats.npz import read_inputs
 from .._optimizer.algorithms import SGD, AdamW
 from .._optimizer.optimizer import Optimizer
-from .._optimizer.settings import CODECS, at_least
 from .._schedules import ConstantSchedule, CosineSchedule, LinearSchedule
 from .._session.session import Session
+from .._settings import CODECS
 
 _SCHEDULES = {"constant": ConstantSchedule, "linear": LinearSchedule, "cosine": CosineSchedule}
 

@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from .._base.arguments import number
 from .._base.errors import InvalidArgument
 from .._base.tensors import Array, as_array, dtype_name, encode_name
 from .._formats.checkpoint.model import Checkpoint, GroupRecord, Property, check_checkpoint
-from .._optimizer.settings import number
 from .._schedules import LinearSchedule
 from ..lowlevel import lib
 from . import _schema as schema

@@ -48,9 +48,9 @@ class Core(_optimizer.Optimizer):
         specs = GroupSpecs(self._algorithm, list(groups), {}, as_parameter)
         for spec, group in zip(specs.cdata, joins, strict=True):
             if group is not None:
-                spec.join = group._cdata
+                spec.join = group.cdata
         before = len(self.groups)
-        self._add(specs)
+        self._handle.add(specs)
         created = iter(self.groups[before:])
         return [group or next(created) for group in joins]
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from .._base.errors import InvalidArgument
 from .._base.tensors import Array
-from .._optimizer.settings import CODECS
-from .._optimizer.state import decode_moment, encode_moment
+from .._formats.moments import decode_moment, encode_moment
+from .._settings import CODECS
 from ..lowlevel import lib
 from ._tensors import is_placed_like, is_sharded, local, sharded_like
 

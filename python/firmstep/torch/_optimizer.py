@@ -9,10 +9,11 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
+from .._base.arguments import choose
 from .._base.errors import Error, InvalidArgument
 from .._optimizer.optimizer import Memory, Options, StepInfo
-from .._optimizer.settings import CODECS, choose
 from .._schedules import Schedule
+from .._settings import CODECS
 from ._backward import PerTensorBackward
 from ._binding import Binding
 from ._core import Core

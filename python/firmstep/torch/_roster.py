@@ -14,7 +14,7 @@ from .._base.tensors import Array, address_of
 from .._optimizer.group import Group
 from .._optimizer.optimizer import Memory
 from .._optimizer.plan import plan
-from .._optimizer.settings import ALGORITHMS
+from .._settings import ALGORITHMS
 from ._core import Core
 from ._moments import Moment, moments_of
 from ._settings import ParamGroup, settings_of

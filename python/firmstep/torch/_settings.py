@@ -7,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
+from .._base.arguments import number
 from .._base.errors import InvalidArgument, call
 from .._optimizer.group import Group
-from .._optimizer.settings import Algorithm, make_hyper, number
 from .._schedules import schedule_to_c
+from .._settings import Algorithm, make_hyper
 from ..lowlevel import lib
 
 ParamGroup = dict[str, Any]
@@ -65,7 +66,7 @@ class SettingsLink:
             if type(lr := _plain("lr", lr)) is float and lr >= 0:  # a scheduler's everyday edit
                 self._last_lr = None
                 for target in self._targets:
-                    target._handle.call(lib.fstep_set_lr, target._cdata, lr)
+                    target._handle.call(lib.fstep_set_lr, target.cdata, lr)
                 self._last_lr = lr
                 return
         settings = settings_of(self._algorithm, group)

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._base.arguments import step_count
 from .._base.errors import InvalidArgument
-from .._optimizer.group import step_count
 from ._core import Core
 from ._roster import Member
 from ._tensors import addresses, local

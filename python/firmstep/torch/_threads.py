@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._base.threads import Threads, thread_pool
 from .._optimizer.handle import Handle
 from ..lowlevel import ffi, lib
 
@@ -34,6 +35,6 @@ def torch_threads() -> tuple[int, bool]:
 def use_torch_threads(handle: Handle, threads: int, borrow: bool) -> None:
     if borrow:
         openmp = ffi.new("fstep_openmp *", (*_openmp, threads))
-        handle.use_parallel_for(ffi.addressof(lib, "fstep_openmp_for"), openmp)
+        handle.use_threads(Threads(threads, ffi.addressof(lib, "fstep_openmp_for"), openmp))
     else:
-        handle.use_threads(threads)
+        handle.use_threads(thread_pool(threads))

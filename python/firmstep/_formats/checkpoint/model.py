@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ..._base.arguments import choose
 from ..._base.errors import InvalidArgument
 from ..._base.tensors import Array
-from ..._optimizer.settings import ALGORITHMS, CODECS, choose
-from ..._optimizer.state import decode_moment, encode_moment
+from ..._settings import ALGORITHMS, CODECS
 from ...lowlevel import lib
+from ..moments import decode_moment, encode_moment
 
 Property = int | float | str
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..._base.arguments import key_of
 from ..._base.errors import InvalidArgument, InvalidExternalData
 from ..._base.files import OPENING_BYTES, FilePath, mistaken_file, reading
-from ..._base.tensors import DTYPES, Array
-from ..._optimizer.settings import ALGORITHMS, CODECS, key_of, read_setting
+from ..._base.tensors import DTYPES, Array, placeholder
+from ..._settings import ALGORITHMS, CODECS, read_setting
 from ...lowlevel import ffi, lib
 from .extras import property_value
 from .media import Medium, allocate, call, refusal
@@ -44,10 +45,6 @@ def outline_checkpoint(path: FilePath, *, verify: bool = False) -> Checkpoint:
         if verify:
             call(lib.fstep_verify_checkpoint, medium.cdata, name=medium.name)
         return Reader(medium).checkpoint(placeholder)
-
-
-def placeholder(offset: int, dtype: Any, shape: tuple[int, ...]) -> Array:
-    return np.ndarray(shape, dtype, bytes(8), strides=(0,) * len(shape))
 
 
 def from_array(memory: Array, name: str) -> Checkpoint:

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from ..._base.arguments import choose, number, step_count
 from ..._base.errors import InvalidArgument
 from ..._base.files import FilePath
 from ..._base.tensors import DTYPES, Array, address_of, as_array, encode_name, name_of
-from ..._optimizer.group import step_count
-from ..._optimizer.settings import ALGORITHMS, choose, make_hyper, norm_to_c, number
+from ..._settings import ALGORITHMS, make_hyper, norm_to_c
 from ...lowlevel import ffi, lib
 from .extras import frozen_arrays, property_arrays
 from .media import THE_FILE, call, save_to_file

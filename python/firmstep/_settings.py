@@ -1,17 +1,12 @@
 """Translates settings between Python and C. The core checks their ranges."""
 
-import numbers
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from .._base.errors import InvalidArgument
-from .._schedules import schedule_from_c, schedule_to_c
-from ..lowlevel import ffi, lib
-
-K = TypeVar("K")
-T = TypeVar("T")
+from ._base.arguments import choose, flag, key_of, number
+from ._base.errors import InvalidArgument
+from ._schedules import schedule_from_c, schedule_to_c
+from .lowlevel import ffi, lib
 
 
 class Algorithm(NamedTuple):
@@ -42,48 +37,7 @@ CODECS = {
     "int8": lib.fstep_int8_state(),
 }
 VARIANTS = {"torch": lib.FSTEP_TORCH, "huggingface": lib.FSTEP_HUGGINGFACE}
-BACKENDS = {
-    name: backend
-    for name in ("avx512", "avx2", "neon", "scalar")
-    if lib.fstep_backend_usable(backend := getattr(lib, f"FSTEP_{name.upper()}"))
-}
 _FLAGS = ("amsgrad", "correct_bias", "nesterov", "maximize")
-
-
-def backends() -> list[str]:
-    """The vector backends that this CPU can run, the fastest first. All give the same bits."""
-    return list(BACKENDS)
-
-
-def choose(setting: str, value: object, choices: Mapping[str, T]) -> T:
-    if not isinstance(value, str) or value not in choices:
-        raise InvalidArgument(f"{setting} must be one of {list(choices)}, not {value!r}")
-    return choices[value]
-
-
-def key_of(choices: Mapping[K, T], value: T) -> K:
-    return next(name for name, choice in choices.items() if choice == value)
-
-
-def number(setting: str, value: Any) -> float:
-    try:
-        if not isinstance(value, str | bytes | bool):
-            return float(value)
-    except (TypeError, ValueError, OverflowError):
-        pass
-    raise InvalidArgument(f"{setting} must be a number, not {value!r}")
-
-
-def at_least(minimum: int, name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
-        raise InvalidArgument(f"{name} must be an integer of at least {minimum}, not {value!r}")
-    return int(value)
-
-
-def flag(setting: str, value: object) -> bool:
-    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
-        raise InvalidArgument(f"{setting} must be True or False, not {value!r}")
-    return bool(value)
 
 
 def norm_to_c(max_grad_norm: float | None) -> float:
