@@ -87,7 +87,7 @@ def test_the_next_save_clears_away_what_a_killed_one_left(path):
     assert (step_in(path), os.listdir(path.parent)) == (4, [path.name])
 
 
-def test_savers_of_one_path_take_turns(path):
+def test_savers_of_one_path_each_leave_a_whole_file(path):
     def save_often(steps):
         opt = trained(steps=steps)
         for _ in range(20):

@@ -140,6 +140,19 @@ def test_a_cut_between_the_two_files_leaves_the_old_checkpoint_or_the_new(tmp_pa
         assert_same(checkpoint, new)
 
 
+def test_two_saves_cannot_mix_their_pairs_of_files(tmp_path, monkeypatch):
+    one, other = (ort.load_checkpoint(FILES / f"step5_{n}.ckpt") for n in ("adamw_clip", "frozen"))
+
+    def save_meanwhile(descriptor):
+        monkeypatch.undo()
+        with pytest.raises(firmstep.AccessFailed, match="another save of it is under way"):
+            ort.save_checkpoint(other, tmp_path / "c", external_data=True)
+
+    monkeypatch.setattr(os, "fsync", save_meanwhile)
+    ort.save_checkpoint(one, tmp_path / "c", external_data=True)
+    assert_same(ort.load_checkpoint(tmp_path / "c"), one)
+
+
 def test_a_large_checkpoint_goes_external_and_is_never_half_replaced(tmp_path, monkeypatch):
     monkeypatch.setattr(_save, "_MAX_INLINE_BYTES", 1000)
     checkpoint = ort.load_checkpoint(FILES / "step5_frozen.ckpt")

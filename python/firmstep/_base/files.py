@@ -2,16 +2,18 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import stat
-import zlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import BinaryIO
 
+from .drafts import Draft, sync
 from .errors import AccessFailed, InvalidArgument, InvalidExternalData, NotFound
 
 FilePath = str | os.PathLike[str]
+
+_allowed_mode = ContextVar("allowed_mode", default=0o7777)
 
 _LFS_POINTER = b"version https://git-lfs"
 _MISTAKES = {
@@ -65,88 +67,79 @@ def reading(path: FilePath) -> Iterator[BinaryIO]:
 
 
 @contextlib.contextmanager
-def replacing(path: FilePath) -> Iterator[BinaryIO]:
+def as_private_as(*paths: FilePath) -> Iterator[None]:
+    """No file that the block writes gets a permission for others that one of these lacks."""
+    allowed = _allowed_mode.get()
+    for path in map(expand, paths):
+        with _explained("read", path):
+            allowed &= os.stat(path).st_mode | stat.S_IRWXU
+    token = _allowed_mode.set(allowed)
+    try:
+        yield
+    finally:
+        _allowed_mode.reset(token)
+
+
+@contextlib.contextmanager
+def replacing(path: FilePath, *, alone: bool = False) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, on disk, when the block ends without an error.
 
     Whatever happens, `path` is the whole old file or the whole new one. A symbolic link is
-    followed, and the old file's permissions are kept.
+    followed, and the old file's permissions are kept. If the block also writes a second file that
+    belongs with this one, `alone` refuses to overlap with another save, which could mix the pairs.
     """
     path = expand(path)
-    with _explained("write", path), contextlib.ExitStack() as stack:
-        if path.endswith(os.sep):
-            raise OSError("it names a folder")
-        target = os.path.realpath(path)
-        folder, name = os.path.split(target)
-        for needed in (folder, os.path.dirname(path) or "."):  # which differ for "absent/../name"
-            if not os.path.exists(needed):
-                raise OSError(errno.ENOENT, f"the folder {needed} does not exist")
-        old = _replaceable(target)
-        if not os.access(folder, os.W_OK):
-            raise OSError(f"the folder {folder} is read-only")
-        directory = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, directory)
-        # Always the same name, so that the next save clears away what a killed one left.
-        draft = os.path.join(folder, f".{name[:48]}.{zlib.crc32(os.fsencode(name)):08x}.tmp")
-        file = stack.enter_context(_claim(draft, 0o600 if old else 0o666))
-        stack.callback(_discard, file, draft)
-        yield file
-        file.flush()
-        if old:
-            _inherit(file.fileno(), old)
-        os.fsync(file.fileno())
-        os.replace(draft, target)
-        os.fsync(directory)
+    with _explained("write", path):
+        target = _target(path)
+        old, draft = _replaceable(target), Draft(target)
+        with draft.created(0o600 if old else 0o666 & _allowed_mode.get()) as file:
+            if draft.clear_abandoned() and alone:
+                raise OSError("another save of it is under way")
+            yield file
+            file.flush()
+            if old:
+                _inherit(file.fileno(), old)
+            sync(file.fileno())
+            draft.publish()
+    with _explained("sync the folder of the newly written", path):
+        _sync_folder(os.path.dirname(target))
+
+
+def _target(path: str) -> str:
+    if path.endswith(os.sep):
+        raise OSError("it names a folder")
+    target = os.path.realpath(path)
+    folder = os.path.dirname(target)
+    for needed in (folder, os.path.dirname(path) or "."):  # which differ for "absent/../name"
+        if not os.path.exists(needed):
+            raise OSError(errno.ENOENT, f"the folder {needed} does not exist")
+    return target
 
 
 def _replaceable(target: str) -> os.stat_result | None:
-    try:
-        old = os.stat(target)
-    except FileNotFoundError:
-        return None
-    _check_regular(old)
-    if not os.access(target, os.W_OK):
-        raise OSError("it is read-only")
+    old, folder = None, os.path.dirname(target)
+    with contextlib.suppress(FileNotFoundError):
+        _check_regular(old := os.stat(target))
+        if not os.access(target, os.W_OK):
+            raise OSError("it is read-only")
+    if not os.access(folder, os.W_OK):
+        raise OSError(f"the folder {folder} is read-only")
     return old
 
 
 def _inherit(descriptor: int, old: os.stat_result) -> None:
+    """Not everyone may give a file away, and some file systems have no owners or permissions."""
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-        with contextlib.suppress(OSError):  # not everyone may give a file away
+        with contextlib.suppress(OSError):
             os.fchown(descriptor, owner, group)
-    with contextlib.suppress(PermissionError):  # FAT has no permissions
-        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+    with contextlib.suppress(OSError):
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode) & _allowed_mode.get())
 
 
-def _claim(draft: str, mode: int) -> BinaryIO:
-    """Creates `draft` and locks it. One that exists is waited for or, if abandoned, removed."""
-    while True:
-        with contextlib.ExitStack() as stack:
-            try:
-                descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-            except FileExistsError:
-                _remove_when_abandoned(draft)
-                continue
-            file = stack.enter_context(open(descriptor, "wb"))
-            fcntl.flock(file, fcntl.LOCK_EX)
-            if _is_at(file, draft):  # another writer may have taken it for abandoned
-                stack.pop_all()
-                return file
-
-
-def _remove_when_abandoned(draft: str) -> None:
-    flags = os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-    with contextlib.suppress(FileNotFoundError), open(os.open(draft, flags), "wb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        _discard(file, draft)
-
-
-def _is_at(file: BinaryIO, path: str) -> bool:
-    try:
-        return os.path.samestat(os.fstat(file.fileno()), os.lstat(path))
-    except FileNotFoundError:
-        return False
-
-
-def _discard(file: BinaryIO, draft: str) -> None:
-    if _is_at(file, draft):
-        os.unlink(draft)
+def _sync_folder(folder: str) -> None:
+    with contextlib.suppress(PermissionError):  # one may be allowed to write it, but not to open it
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            sync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -54,7 +54,7 @@ def export(
                 raise
             pte, ptd = exporter.build(xnnpack=False)
             warnings.warn("XNNPACK cannot train this model: exported without it", stacklevel=2)
-    with replacing(path) as program:
+    with replacing(path, alone=data is not None) as program:
         program.write(pte)
         if data is not None:
             with replacing(data) as weights:

@@ -49,7 +49,7 @@ def save_checkpoint(checkpoint: Checkpoint, path: FilePath, *, external_data: bo
             )
         _replace(path, inline)
     external = Layout(fitted, external=True)
-    with replacing(path) as file:  # which takes its place only after its data has
+    with replacing(path, alone=True) as file:  # which takes its place only after its data has
         external.write(file)
         with replacing(data) as data_file:
             external.write_data(data_file)
