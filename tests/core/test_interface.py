@@ -4,7 +4,7 @@ import copy
 import doctest
 import importlib
 import pickle
-import pkgutil
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +12,8 @@ import firmstep
 from firmstep.lowlevel import ffi, lib
 from support.optimizers import ones, run_python
 
+#: The folders that need more than NumPy.
+EXTRAS = {"torch", "executorch", "ort", "_tracing"}
 CODES = {
     firmstep.InvalidState: 0x02,
     firmstep.InvalidArgument: 0x12,
@@ -87,10 +89,14 @@ def test_repr_shows_the_essentials():
 
 def test_the_examples_in_docstrings_are_right(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = [module.name for module in pkgutil.iter_modules(firmstep._optimizer.__path__)]
-    core = ["lowlevel", "_schedules", *(f"_optimizer.{name}" for name in names)]
-    results = [doctest.testmod(importlib.import_module(f"firmstep.{name}")) for name in core]
+    package = Path(firmstep.__file__).parent
+    files = [
+        path.relative_to(package) for path in package.rglob("*.py") if ">>>" in path.read_text()
+    ]
+    names = [".".join(path.with_suffix("").parts) for path in files if path.parts[0] not in EXTRAS]
+    results = [doctest.testmod(importlib.import_module(f"firmstep.{name}")) for name in names]
     assert sum(result.failed for result in results) == 0
+    assert all(result.attempted for result in results)
     assert sum(result.attempted for result in results) >= 15
 
 

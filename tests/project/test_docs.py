@@ -110,3 +110,10 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_architecture_maps_every_folder():
+    page = (ROOT / "docs/architecture.md").read_text()
+    for root, pattern in (("python/firmstep", "*.py"), ("runtime", "*.[ch]")):
+        folders = {file.parent.relative_to(ROOT / root) for file in (ROOT / root).rglob(pattern)}
+        assert_has(page, "`{}/`", [str(folder) for folder in folders if folder.name])
