@@ -13,11 +13,11 @@ LIBRARY_BYTES = 32
 # What each call through a pointer may reach, by the text of its line. The user's own callbacks
 # count as nothing, and so does the path for threads, which only fstep_set_parallel_for links.
 _POINTERS = {
-    r"->check\(": r"(adamw|sgd)\.c:check",
-    r"->moment_count\(": r"(adamw|sgd)\.c:moment_count",
-    r"->gradient_limit\(": r"(adamw|sgd)\.c:gradient_limit",
-    r"->derive\(": r"(adamw|sgd)\.c:derive",
-    r"->update\[": r"fstep_(adamw|sgd)_scalar",
+    r"->check\(": r"(adam|sgd)\.c:check",
+    r"->moment_count\(": r"(adam|sgd)\.c:moment_count",
+    r"->gradient_limit\(": r"(adam|sgd)\.c:gradient_limit",
+    r"->derive\(": r"(adam|sgd)\.c:derive\w*",
+    r"->update\[": r"fstep_(adamw?|sgd)_scalar",
     r"->decode\[": r"fstep_decode_\w+_scalar",
     r"->encode\[": r"fstep_encode_\w+_scalar",
     r"add_squares\[": r"fstep_add_squares_scalar",

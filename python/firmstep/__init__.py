@@ -1,4 +1,4 @@
-"""AdamW and SGD for training inside a fixed memory budget."""
+"""Adam, AdamW and SGD for training inside a fixed memory budget."""
 
 from . import lowlevel
 from ._base.arena import file_arena
@@ -18,7 +18,7 @@ from ._base.runtime import runtime_path
 from ._formats.checkpoint.model import Checkpoint, GroupRecord
 from ._formats.checkpoint.reading import load_checkpoint
 from ._formats.checkpoint.records import save_checkpoint
-from ._optimizer.algorithms import SGD, AdamW
+from ._optimizer.algorithms import SGD, Adam, AdamW
 from ._optimizer.group import Group
 from ._optimizer.optimizer import Memory, Optimizer, StepInfo
 from ._optimizer.plan import Plan, plan
@@ -31,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "SGD",
     "AccessFailed",
+    "Adam",
     "AdamW",
     "Checkpoint",
     "ConstantSchedule",

@@ -17,13 +17,11 @@ class Algorithm(NamedTuple):
 
 
 _SHARED = ("weight_decay", "maximize", "schedule")
+_ADAM_SETTINGS = ("lr", "betas", "eps", "amsgrad", "variant", "correct_bias", *_SHARED)
+_ADAM_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 ALGORITHMS = {
-    "adamw": Algorithm(
-        "AdamW",
-        lib.fstep_adamw(),
-        ("lr", "betas", "eps", "amsgrad", "variant", "correct_bias", *_SHARED),
-        ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
-    ),
+    "adam": Algorithm("Adam", lib.fstep_adam(), _ADAM_SETTINGS, _ADAM_MOMENTS),
+    "adamw": Algorithm("AdamW", lib.fstep_adamw(), _ADAM_SETTINGS, _ADAM_MOMENTS),
     "sgd": Algorithm(
         "SGD",
         lib.fstep_sgd(),

@@ -1,4 +1,4 @@
-/* firmstep: AdamW and SGD inside a fixed memory budget.
+/* firmstep: Adam, AdamW and SGD inside a fixed memory budget.
  *
  * The library allocates nothing and keeps no global state. A call that returns anything but
  * FSTEP_OK has changed nothing, and explains itself in `error`, which may be NULL. Calls on one
@@ -141,7 +141,8 @@ typedef struct fstep_tensor {
 
 /* Only the algorithms and state formats that a program asks for are linked into it. */
 typedef struct fstep_algorithm fstep_algorithm;
-const fstep_algorithm *fstep_adamw(void);
+const fstep_algorithm *fstep_adam(void);  /* weight decay is added to the gradient */
+const fstep_algorithm *fstep_adamw(void); /* weight decay shrinks the weight itself */
 const fstep_algorithm *fstep_sgd(void);
 
 typedef struct fstep_codec fstep_codec;
@@ -192,11 +193,11 @@ typedef struct fstep_schedule {
 typedef struct fstep_hyper {
     double lr; /* the initial rate */
     double weight_decay;
-    double beta1, beta2, eps;   /* AdamW */
+    double beta1, beta2, eps;   /* Adam and AdamW */
     double momentum, dampening; /* SGD */
     fstep_schedule schedule;
-    fstep_variant variant;      /* AdamW */
-    bool correct_bias, amsgrad; /* AdamW */
+    fstep_variant variant;      /* Adam and AdamW */
+    bool correct_bias, amsgrad; /* Adam and AdamW */
     bool nesterov;              /* SGD */
     bool maximize;
 } fstep_hyper;
@@ -348,8 +349,8 @@ typedef struct fstep_slot_info {
     fstep_group *group;
     uint64_t step;
     bool warm; /* the moments hold history; SGD's first momentum is not dampened */
-    /* AdamW: first, second and, with amsgrad, largest second moment. SGD: momentum. Float32
-     * moments have the parameter's strides; smaller ones are encoded in row-major order. */
+    /* Adam and AdamW: first, second and, with amsgrad, largest second moment. SGD: momentum.
+     * Float32 moments have the parameter's strides; smaller ones are encoded in row-major order. */
     size_t moment_count; /* 0 until state is reserved */
     size_t moment_bytes;
     void *moments[FSTEP_MAX_MOMENTS];
@@ -435,7 +436,8 @@ fstep_status fstep_store_load(fstep_optimizer *optimizer, const fstep_contents *
 typedef enum fstep_algorithm_id {
     FSTEP_UNKNOWN_ALGORITHM,
     FSTEP_ADAMW,
-    FSTEP_SGD
+    FSTEP_SGD,
+    FSTEP_ADAM
 } fstep_algorithm_id;
 
 typedef struct fstep_summary {
@@ -504,9 +506,10 @@ fstep_status fstep_verify_checkpoint(const fstep_medium *medium, fstep_error *er
 
 /* ---- Sizing a static arena ----------------------------------------------------------------- */
 
-/* These are constant expressions. `moments` is 2 for AdamW, 3 with amsgrad, 1 for SGD with momentum
- * and 0 without. `dtype` is that of the state: FSTEP_FLOAT32, FSTEP_BFLOAT16 or FSTEP_INT8. Names
- * are measured in bytes, without the terminator. The sums are 64 bits wide on every target. */
+/* These are constant expressions. `moments` is 2 for Adam and AdamW, 3 with amsgrad, 1 for SGD with
+ * momentum and 0 without. `dtype` is that of the state: FSTEP_FLOAT32, FSTEP_BFLOAT16 or
+ * FSTEP_INT8. Names are measured in bytes, without the terminator. The sums are 64 bits wide on
+ * every target. */
 
 /* Enough for `weights` in all, however they are shared among the tensors. */
 #define FSTEP_ARENA_BOUND(groups, tensors, longest_name, weights, moments, dtype)                  \

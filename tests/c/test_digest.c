@@ -30,7 +30,7 @@ static const fstep_tensor SLOPES[] = {
 
 #define ADAMW .lr = 0.01, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8
 
-/* Those with an epsilon are AdamW's. */
+/* Those with an epsilon are for Adam and AdamW, which take turns. */
 static const fstep_hyper RUNS[] = {
     {ADAMW, .correct_bias = true, .weight_decay = 0.1},
     {ADAMW, .correct_bias = true, .amsgrad = true, .schedule = {FSTEP_COSINE, 2, 7}},
@@ -99,8 +99,8 @@ static uint32_t digest(fstep_backend backend) {
     uint32_t hash = 2166136261u;
     for (size_t run = 0; run < COUNT(RUNS); ++run) {
         for (size_t i = 0; i < 2 * COUNT(codecs); ++i) {
-            const fstep_config config = {.algorithm =
-                                             RUNS[run].eps > 0 ? fstep_adamw() : fstep_sgd(),
+            const fstep_algorithm *adaptive = (i + i / 2) % 2 ? fstep_adam() : fstep_adamw();
+            const fstep_config config = {.algorithm = RUNS[run].eps > 0 ? adaptive : fstep_sgd(),
                                          .state = codecs[i / 2],
                                          .max_grad_norm = i % 2 ? 3 : 0,
                                          .backend = backend,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import firmstep
-from firmstep import SGD, AdamW, NonFiniteGradient
+from firmstep import SGD, Adam, AdamW, NonFiniteGradient
 from support.optimizers import KINDS, STATE_DTYPES, f32, ones, refused, snapshot
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
@@ -85,6 +85,16 @@ def test_whatever_is_accepted_leaves_everything_finite(kind, lr, state_dtype):
         assert np.isfinite([opt.params["0"], *list(opt.state["0"].values())[1:]]).all()
     assert applied[0]
     assert not applied[-1]
+
+
+@pytest.mark.parametrize("backend", firmstep.backends())
+@pytest.mark.parametrize("state_dtype", STATE_DTYPES)
+def test_adams_decay_of_a_huge_weight_overflows_no_moment(state_dtype, backend):
+    w = f32([1e12, -1e25, FLOAT_MAX] * 15)
+    opt = Adam([w], lr=1e9, weight_decay=1e9, state_dtype=state_dtype, backend=backend)
+    opt.step([0 * w])
+    assert w[::3] == pytest.approx(1e12 - 1e9)  # Adam's step does not depend on the scale
+    assert np.isfinite([w, opt.state[0]["exp_avg"], opt.state[0]["exp_avg_sq"]]).all()
 
 
 def test_the_most_extreme_settings_take_the_same_gradients_as_adamw():

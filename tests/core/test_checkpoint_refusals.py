@@ -75,7 +75,7 @@ def test_damage_anywhere_in_a_large_tensor(path, threads):
         (16, "<Q", 2**62, "malformed"),
         (24, "<Q", 2**64 - 1, "truncated"),
         (32, "<d", np.nan, "malformed"),
-        (44, "B", 3, "malformed"),
+        (44, "B", 4, "malformed"),
         (45, "B", 1, "malformed"),
         (GROUP, "B", 9, "malformed"),
         (SETTINGS, "<d", -1, "lr"),
@@ -163,6 +163,7 @@ def in_groups(*groups):
     ("make", "message"),
     [
         (lambda: trained("momentum"), "the algorithm is different.*adamw, not sgd"),
+        (lambda: trained("adam"), "the algorithm is different.*adamw, not adam"),
         (lambda: trained("amsgrad"), "amsgrad is different"),
         (lambda: trained(shapes={**SHAPES, "w": (7, 5)}), r"'w' has another shape.*\(5, 7\), not"),
         (lambda: trained(shapes={**SHAPES, "new": (1,)}), "'new' is missing"),

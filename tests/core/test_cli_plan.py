@@ -44,6 +44,7 @@ def safetensors_header(header):
     [
         ("", firmstep.AdamW, {}),
         ("--amsgrad --state-dtype int8", firmstep.AdamW, {"amsgrad": True, "state_dtype": "int8"}),
+        ("--algorithm adam --amsgrad", firmstep.Adam, {"amsgrad": True}),
         ("--algorithm SGD", firmstep.SGD, {}),
         ("--algorithm sgd --momentum 0.9", firmstep.SGD, {"momentum": 0.9}),
     ],

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import firmstep
-from firmstep import SGD, AdamW
+from firmstep import SGD, Adam, AdamW
 from support import strategies
-from support.optimizers import KINDS, STATE_DTYPES, f32, normal, ones
+from support.optimizers import KINDS, STATE_DTYPES, bits, f32, normal, ones
 from support.reference import Reference
 
 HUGGINGFACE = {"variant": "huggingface"}
@@ -22,6 +22,10 @@ HUGGINGFACE = {"variant": "huggingface"}
         (AdamW, {"weight_decay": 0.5}, [0], 0.95),
         (AdamW, {}, [1], 0.9),
         (AdamW, {}, [1, -1], 0.9052632),
+        (Adam, {"weight_decay": 0.5}, [0], 0.9),
+        (Adam, {"weight_decay": 2}, [-1], 0.9),
+        (Adam, {"weight_decay": 0.5, "maximize": True}, [1], 1.1),
+        (Adam, {"weight_decay": 0.5, "max_grad_norm": 1}, [-100], 0.9),
         (SGD, {"momentum": 0.9, "dampening": 0.5}, [1], 0.9),
         (SGD, {"momentum": 0.9, "dampening": 0.5}, [1, 1], 0.76),
         (AdamW, {"eps": 1e-6}, [1e-5], 0.9090909),
@@ -45,6 +49,24 @@ def test_decay_does_not_enter_adamws_moments():
     opt.step({"w": 0 * ones(3)})
     assert not opt.state["w"]["exp_avg"].any()
     assert not opt.state["w"]["exp_avg_sq"].any()
+
+
+def test_decay_enters_adams_moments():
+    opt = Adam({"w": 2 * ones(3)}, weight_decay=0.5)
+    opt.step({"w": 3 * ones(3)})
+    assert opt.state["w"]["exp_avg"] == pytest.approx(0.1 * 4)
+    assert opt.state["w"]["exp_avg_sq"] == pytest.approx(0.001 * 16)
+
+
+@pytest.mark.parametrize("state_dtype", STATE_DTYPES)
+def test_adam_by_default_gives_the_bits_of_adamw_without_decay(state_dtype):
+    rng = np.random.default_rng(0)
+    adam = Adam([ones(70)], state_dtype=state_dtype)
+    adamw = AdamW([ones(70)], weight_decay=0, state_dtype=state_dtype)
+    for gradient in normal(rng, (5, 70)):
+        adam.step([gradient])
+        adamw.step([gradient])
+    assert bits(adam) == bits(adamw)
 
 
 def test_tensors_keep_separate_moments():
@@ -78,7 +100,7 @@ def test_random_runs_follow_the_reference(data, kind, shapes, seed):
     reference.assert_matches(opt)
 
 
-@pytest.mark.parametrize("kind", [AdamW, SGD])
+@pytest.mark.parametrize("kind", [Adam, AdamW, SGD])
 def test_a_long_run_with_the_defaults_follows_the_reference(kind):
     rng = np.random.default_rng(0)
     params = {"w": normal(rng, 50)}

@@ -104,6 +104,7 @@ def test_a_second_run_says_what_it_did_and_refuses_another_model(capsys):
     for changed, what in {
         line.replace("m.pte", "m.trained.pte"): "model",
         f"{line} --optimizer sgd": "optimizer (adamw, not sgd)",
+        f"{line} --optimizer adam": "optimizer (adamw, not adam)",
     }.items():
         status, text = output_of(changed)
         assert status == 1 and f"differs in its {what};" in text

@@ -202,7 +202,7 @@ static void check_after_success(void) {
         if (info.count && (uintptr_t)info.data - (uintptr_t)cells < sizeof cells) {
             memcpy(cells_before + (info.data - cells), info.data, info.count * sizeof(float));
         }
-        for (size_t m = 0; config->algorithm == fstep_adamw() && m < info.moment_count; ++m) {
+        for (size_t m = 0; config->algorithm != fstep_sgd() && m < info.moment_count; ++m) {
             static float values[LARGEST_ARENA];
             fstep_decode_moment(config->state, config->backend, m, info.moments[m], info.count,
                                 values);
@@ -217,8 +217,9 @@ static void play(const uint8_t *data, size_t size, fstep_backend backend) {
     input = data, input_end = data + size;
     const fstep_codec *codecs[] = {NULL, fstep_bfloat16_state(), fstep_int8_state()};
     const size_t choices = take(), offset = take() % 64;
-    const fstep_config config = {choices & 1 ? fstep_sgd() : fstep_adamw(), PICK(codecs), 0,
-                                 backend, choices & 2};
+    const fstep_algorithm *adaptive = choices & 4 ? fstep_adam() : fstep_adamw();
+    const fstep_config config = {choices & 1 ? fstep_sgd() : adaptive, PICK(codecs), 0, backend,
+                                 choices & 2};
     arena_size = LARGEST_ARENA - 32 * take() - choices / 8;
     unsigned char *block = calloc(1, offset + arena_size); /* the sanitizer guards its end */
     arena = block + offset;

@@ -56,7 +56,9 @@ static fstep_medium medium_of(file *context, size_t size) {
 /* An optimizer of the kind that the file is for, if it says. */
 static fstep_optimizer *create(fstep_summary summary, bool defer_state) {
     const fstep_config config = {
-        .algorithm = summary.algorithm == FSTEP_SGD ? fstep_sgd() : fstep_adamw(),
+        .algorithm = summary.algorithm == FSTEP_SGD    ? fstep_sgd()
+                     : summary.algorithm == FSTEP_ADAM ? fstep_adam()
+                                                       : fstep_adamw(),
         .state = summary.state_dtype == FSTEP_INT8       ? fstep_int8_state()
                  : summary.state_dtype == FSTEP_BFLOAT16 ? fstep_bfloat16_state()
                                                          : NULL,

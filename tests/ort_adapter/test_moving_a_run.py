@@ -107,6 +107,7 @@ def with_a_missed_gradient():
         (lambda: AdamW(TRACE.tensors("init"), amsgrad=True), "AdamW has no amsgrad"),
         (lambda: AdamW(TRACE.tensors("init"), maximize=True), "no maximize"),
         (lambda: AdamW(TRACE.tensors("init"), correct_bias=False), "correct_bias=False only"),
+        (lambda: firmstep.Adam(TRACE.tensors("init"), weight_decay=0.1), "not Adam's"),
         (lambda: SGD(TRACE.tensors("init"), momentum=0.9), "SGD has no momentum"),
         (lambda: SGD(TRACE.tensors("init"), weight_decay=0.1), "SGD has no weight_decay"),
     ],

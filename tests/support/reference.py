@@ -1,4 +1,4 @@
-"""AdamW, SGD and the schedules in float64, as the textbooks write them. No code is shared."""
+"""Adam, AdamW, SGD and the schedules in float64, as the textbooks write them. No code is shared."""
 
 import math
 
@@ -48,6 +48,10 @@ def adamw(w, g, state, lr, s):
     return w - lr * s["weight_decay"] * w
 
 
+def adam(w, g, state, lr, s):
+    return adamw(w, g + s["weight_decay"] * w, state, lr, s | {"weight_decay": 0})
+
+
 def sgd(w, g, state, lr, s):
     g = g + s["weight_decay"] * w
     if not s["momentum"]:
@@ -60,10 +64,11 @@ def sgd(w, g, state, lr, s):
 
 
 class Reference:
-    """Follows `kind`, which is firmstep.AdamW or firmstep.SGD, on copies of the parameters."""
+    """Follows `kind`, one of firmstep's optimizers, on copies of the parameters."""
 
     def __init__(self, kind, params, max_grad_norm=None, **settings):
-        self.update, decay = (adamw, 1e-2) if kind is firmstep.AdamW else (sgd, 0)
+        self.update = {"adam": adam, "adamw": adamw, "sgd": sgd}[kind.algorithm]
+        decay = 1e-2 if kind is firmstep.AdamW else 0
         self.defaults = {**DEFAULTS, "weight_decay": decay, **settings}
         self.max_grad_norm = max_grad_norm
         self.params, self.state, self.groups = {}, {}, []

@@ -28,7 +28,7 @@ def test_the_example_learns_through_a_power_cut(tmp_path):
 
 
 def test_what_is_unused_drops_out(core):
-    unused = "sgd|int8|bfloat16|encoded$|crc|fstep_save|fstep_load|_text|in_parallel"
+    unused = "adam$|adam_|sgd|int8|bfloat16|encoded$|crc|fstep_save|fstep_load|_text|in_parallel"
     everything, kept = core.symbols(API), core.symbols(USES["float32 AdamW"])
     for pattern in unused.split("|"):
         assert any(re.search(pattern, name) for name in everything)

@@ -44,12 +44,12 @@ def test_random_runs_agree(data, kind, shapes, seed):
     compare(kind, shapes, settings, 10, 2e-6, seed, data.draw(strategies.max_grad_norms))
 
 
-@pytest.mark.parametrize("kind", [firmstep.AdamW, firmstep.SGD])
+@pytest.mark.parametrize("kind", [firmstep.Adam, firmstep.AdamW, firmstep.SGD])
 def test_a_long_run_with_the_defaults_agrees(kind):
     compare(kind, {"w": (10, 33)}, {}, 2000, 2e-6)
 
 
-@pytest.mark.parametrize("kind", [firmstep.AdamW, firmstep.SGD])
+@pytest.mark.parametrize("kind", [firmstep.Adam, firmstep.AdamW, firmstep.SGD])
 def test_defaults_and_the_order_of_arguments_agree(kind):
     ours, theirs = (
         inspect.signature(optimizer).parameters

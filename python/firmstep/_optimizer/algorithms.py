@@ -1,4 +1,4 @@
-"""The two optimizers."""
+"""The three optimizers."""
 
 from __future__ import annotations
 
@@ -46,6 +46,56 @@ class AdamW(Optimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
+        *,
+        amsgrad: bool = False,
+        maximize: bool = False,
+        variant: str = "torch",
+        correct_bias: bool = True,
+        schedule: Schedule | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "variant": variant,
+            "correct_bias": correct_bias,
+            "schedule": schedule,
+        }
+        super().__init__(params, defaults, **options)
+
+
+class Adam(Optimizer):
+    """Adam (Kingma and Ba, 2015), with torch's defaults and its coupled (L2) weight decay.
+
+    It is `AdamW` with `keep = 1`, but for one more line at the start. The decay joins the gradient
+    after any clipping and negation, and so passes through both moments::
+
+        g = g + weight_decay * w
+
+    Without decay, the two give the same bits.
+
+    >>> import numpy as np
+    >>> w = np.array([1, -2], np.float32)
+    >>> opt = Adam([w], lr=0.1, weight_decay=0.01)
+    >>> opt.step([np.zeros(2, np.float32)]).applied
+    True
+    >>> w.round(4)
+    array([ 0.9, -1.9], dtype=float32)
+    """
+
+    algorithm = "adam"
+
+    def __init__(
+        self,
+        params: Tensors,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
         *,
         amsgrad: bool = False,
         maximize: bool = False,

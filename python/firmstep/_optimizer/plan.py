@@ -104,11 +104,11 @@ def plan(
     accumulate: int = 1,
     **settings: Any,
 ) -> Plan:
-    """What `algorithm` ("adamw" or "sgd") needs for `params`: that budget works, one less fails.
+    """What `algorithm` needs for `params`: that budget works, and one byte less fails.
 
-    `params` is what the optimizer takes, and a shape may stand for each tensor. `settings` are its
-    hyperparameters; of them, `amsgrad` and `momentum` change the size. An `accumulate` above one
-    adds the buffer that a `Session` with that setting needs.
+    `algorithm` is "adam", "adamw" or "sgd". `params` is what the optimizer takes, and a shape may
+    stand for each tensor. `settings` are its hyperparameters; of them, `amsgrad` and `momentum`
+    change the size. An `accumulate` above one adds the buffer that such a `Session` needs.
 
     >>> need = plan({"w": (10, 64), "b": (10,)}, "adamw")
     >>> need.weights, need.state_bytes
@@ -134,7 +134,7 @@ def choices(need: Plan) -> dict[str, int]:
     found = {
         f'state_dtype="{dtype}"': plan_for(need.algorithm, dtype, specs).nbytes for dtype in CODECS
     }
-    if need.algorithm == "adamw":
+    if need.algorithm != "sgd":
         sgd = ffi.new("fstep_group_spec[]", list(specs.cdata))
         for spec in sgd:
             spec.hyper.momentum = 0.9

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--freeze", **patterns, help="leave out the names that match; both may be repeated")
     add("--algorithm", type=str.lower, choices=ALGORITHMS, default="adamw")
     add("--state-dtype", choices=CODECS, default="float32")
-    add("--amsgrad", action="store_true", help="for AdamW")
+    add("--amsgrad", action="store_true", help="for Adam and AdamW")
     add("--momentum", type=float, help="for SGD")
     add("--groups", type=int, default=1, metavar="N", help="how many parameter groups")
     add("--c-header", action="store_true", help="print a C header with the exact arena size")
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
         "trainable": shapes,
     }
     if args.c_header:
-        moments = 2 + args.amsgrad if need.algorithm == "adamw" else int(bool(args.momentum))
+        moments = 2 + args.amsgrad if need.algorithm != "sgd" else int(bool(args.momentum))
         header = c_header(need, shapes, args.groups, moments, budget)
         return {**data, "c_header": header}, header
     parts = [str(need), _beside(need, model, shapes), _choices(data["choices"])]

@@ -13,12 +13,13 @@ from .._base.errors import AccessFailed, InvalidArgument, NonFiniteGradient
 from .._base.files import expand, reading
 from .._formats.checkpoint.reading import outline_checkpoint
 from .._formats.npz import read_inputs
-from .._optimizer.algorithms import SGD, AdamW
+from .._optimizer.algorithms import SGD, Adam, AdamW
 from .._optimizer.optimizer import Optimizer
 from .._schedules import ConstantSchedule, CosineSchedule, LinearSchedule
 from .._session.session import Session
 from .._settings import CODECS
 
+_OPTIMIZERS: dict[str, type[Adam | AdamW | SGD]] = {"adam": Adam, "adamw": AdamW, "sgd": SGD}
 _SCHEDULES = {"constant": ConstantSchedule, "linear": LinearSchedule, "cosine": CosineSchedule}
 
 
@@ -34,9 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--budget", help="a cap on the optimizer's memory, such as 64KiB")
     add("--state-dtype", choices=CODECS, default="float32")
     add("--epochs", type=int, default=1, help="in all, with those of earlier runs (default: 1)")
-    add("--optimizer", type=str.lower, choices=["adamw", "sgd"], default="adamw")
+    add("--optimizer", type=str.lower, choices=_OPTIMIZERS, default="adamw")
     add("--lr", type=float, default=1e-3, help="default: 0.001")
-    add("--weight-decay", type=float, help="default: 0.01 for adamw, 0 for sgd")
+    add("--weight-decay", type=float, help="default: 0.01 for adamw, 0 for the others")
     add("--momentum", type=float, help="for sgd (default: 0)")
     add("--schedule", choices=_SCHEDULES, default="constant")
     add("--warmup-steps", type=int, default=0, metavar="STEPS")
@@ -91,7 +92,7 @@ def _optimizer(args: argparse.Namespace, parameters: Any, batches: int) -> Optim
     schedule = _SCHEDULES[args.schedule](
         warmup_steps=args.warmup_steps, total_steps=0 if args.schedule == "constant" else total
     )
-    return (SGD if args.optimizer == "sgd" else AdamW)(parameters, schedule=schedule, **settings)
+    return _OPTIMIZERS[args.optimizer](parameters, schedule=schedule, **settings)
 
 
 def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:

@@ -137,7 +137,8 @@ def _group(checkpoint: Checkpoint, group: GroupRecord, names: list[str]) -> Grou
             _refuse(f"it has no amsgrad, whose third moment {name!r} has")
         if "momentum_buffer" in state:
             _refuse(f"its SGD has no momentum, whose buffer {name!r} has")
-    algorithm = "adamw" if any(moments.values()) else checkpoint.algorithm
+    is_adam = any(moments.values()) or checkpoint.algorithm == "adam"
+    algorithm = "adamw" if is_adam else checkpoint.algorithm
     if checkpoint.nominal and any(moments.values()):
         raise InvalidArgument("a nominal checkpoint has no place for moments; empty its groups")
     stored = {}  # without states, ONNX Runtime starts from zeros and keeps the step count
@@ -156,6 +157,8 @@ def _group(checkpoint: Checkpoint, group: GroupRecord, names: list[str]) -> Grou
 
 
 def _check_settings(algorithm: str | None, settings: Mapping[str, Any]) -> None:
+    if algorithm == "adam" and settings.get("weight_decay"):  # without decay, it equals AdamW
+        _refuse("it has AdamW's weight_decay, but not Adam's")
     absent = ["amsgrad", "momentum", "maximize"] + ["weight_decay"] * (algorithm == "sgd")
     if used := [key for key in absent if settings.get(key)]:
         _refuse(f"its {'SGD' if algorithm == 'sgd' else 'AdamW'} has no {' or '.join(used)}")

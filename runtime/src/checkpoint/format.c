@@ -26,7 +26,7 @@ size_t fstep_dtype_width(fstep_dtype dtype) {
 
 bool fstep_is_known(const fstep_summary *summary) {
     const fstep_dtype state = summary->state_dtype;
-    return (unsigned)summary->algorithm <= FSTEP_SGD && !__builtin_isnan(summary->max_grad_norm) &&
+    return (unsigned)summary->algorithm <= FSTEP_ADAM && !__builtin_isnan(summary->max_grad_norm) &&
            (state == FSTEP_FLOAT32 || state == FSTEP_BFLOAT16 || state == FSTEP_INT8);
 }
 

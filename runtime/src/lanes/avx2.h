@@ -12,6 +12,10 @@ typedef uint32_t words __attribute__((vector_size(32)));
 
 FSTEP_INLINE floats square_root(floats x) { return _mm256_sqrt_ps(x); }
 
+FSTEP_INLINE floats clamp(floats x, float limit) {
+    return _mm256_max_ps(_mm256_set1_ps(-limit), _mm256_min_ps(_mm256_set1_ps(limit), x));
+}
+
 FSTEP_INLINE words larger(words a, words b) {
     return (words)_mm256_max_epi32((__m256i)a, (__m256i)b);
 }

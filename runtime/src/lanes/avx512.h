@@ -12,6 +12,10 @@ typedef uint32_t words __attribute__((vector_size(64)));
 
 FSTEP_INLINE floats square_root(floats x) { return _mm512_sqrt_ps(x); }
 
+FSTEP_INLINE floats clamp(floats x, float limit) {
+    return _mm512_max_ps(_mm512_set1_ps(-limit), _mm512_min_ps(_mm512_set1_ps(limit), x));
+}
+
 FSTEP_INLINE words larger(words a, words b) {
     return (words)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }

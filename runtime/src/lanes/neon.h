@@ -12,6 +12,10 @@ typedef uint32x4_t words;
 
 FSTEP_INLINE floats square_root(floats x) { return vsqrtq_f32(x); }
 
+FSTEP_INLINE floats clamp(floats x, float limit) {
+    return vmaxq_f32(vdupq_n_f32(-limit), vminq_f32(vdupq_n_f32(limit), x));
+}
+
 FSTEP_INLINE words larger(words a, words b) { return (words)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 
 FSTEP_INLINE uint32_t largest_lane(words x) { return (uint32_t)vmaxvq_s32((int32x4_t)x); }

@@ -10,6 +10,11 @@ typedef uint32_t words;
 
 FSTEP_INLINE floats square_root(floats x) { return __builtin_sqrtf(x); }
 
+/* From -limit to limit, which is positive. NaN stays NaN. */
+FSTEP_INLINE floats clamp(floats x, float limit) {
+    return __builtin_fabsf(x) > limit ? __builtin_copysignf(limit, x) : x;
+}
+
 /* Compared as signed integers. */
 FSTEP_INLINE words larger(words a, words b) { return (int32_t)a > (int32_t)b ? a : b; }
 

@@ -98,8 +98,6 @@ struct fstep_algorithm {
     fstep_update_kernel *update[FSTEP_BACKENDS];
 };
 
-#define FSTEP_SAFE_GRADIENT 0x1p63f /* its square still fits in a float */
-
 /* Step counts saturate. */
 static inline uint64_t fstep_next_count(uint64_t step) { return step + (step < UINT64_MAX); }
 

@@ -20,7 +20,12 @@ Property = int | float | str
 
 #: Each moment's number, under torch's name for it.
 MOMENTS = {key: index for kind in ALGORITHMS.values() for index, key in enumerate(kind.moments)}
-ALGORITHM_IDS = {None: lib.FSTEP_UNKNOWN_ALGORITHM, "adamw": lib.FSTEP_ADAMW, "sgd": lib.FSTEP_SGD}
+ALGORITHM_IDS = {
+    None: lib.FSTEP_UNKNOWN_ALGORITHM,
+    "adam": lib.FSTEP_ADAM,
+    "adamw": lib.FSTEP_ADAMW,
+    "sgd": lib.FSTEP_SGD,
+}
 STATE_DTYPES = {
     "float32": lib.FSTEP_FLOAT32,
     "bfloat16": lib.FSTEP_BFLOAT16,
@@ -65,7 +70,7 @@ class Checkpoint:
     groups: list[GroupRecord] = field(default_factory=list)
     properties: dict[str, Property] = field(default_factory=dict)
     algorithm: str | None = None
-    """Either "adamw" or "sgd", or None if the source did not record it."""
+    """One of "adam", "adamw" and "sgd", or None if the source did not record it."""
     state_dtype: str = "float32"
     max_grad_norm: float | None = None
     """None is no clipping or, where the groups' settings are unknown, the optimizer's own."""

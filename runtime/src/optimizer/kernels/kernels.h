@@ -7,16 +7,19 @@
 #define FSTEP_SUMS 16       /* partial sums, the same for every vector width */
 #define FSTEP_INT8_HEADER 2 /* bytes before each block of int8 codes */
 
+#define FSTEP_SAFE_GRADIENT 0x1p63f /* its square still fits in a float */
+
 /* A moving average: x = keep * x + gain * sample. */
 typedef struct fstep_average {
     float keep, gain;
 } fstep_average;
 
-typedef struct fstep_adamw_coefficients {
+typedef struct fstep_adam_coefficients {
     fstep_average first, second;
     float eps, keep, step_size;
+    float weight_decay; /* Adam's. AdamW's is in `keep`. */
     bool amsgrad;
-} fstep_adamw_coefficients;
+} fstep_adam_coefficients;
 
 typedef struct fstep_sgd_coefficients {
     float lr, weight_decay, momentum, gain;
@@ -26,7 +29,7 @@ typedef struct fstep_sgd_coefficients {
 typedef struct fstep_coefficients {
     float gradient_scale; /* the clip factor, negated to maximize */
     union {
-        fstep_adamw_coefficients adamw;
+        fstep_adam_coefficients adam;
         fstep_sgd_coefficients sgd;
     };
 } fstep_coefficients;
@@ -52,7 +55,7 @@ typedef void fstep_encode_kernel(const float *values, size_t count, bool is_sign
 
 #define FSTEP_DECLARE_KERNELS(backend)                                                             \
     fstep_squares_kernel fstep_add_squares_##backend;                                              \
-    fstep_update_kernel fstep_adamw_##backend, fstep_sgd_##backend;                                \
+    fstep_update_kernel fstep_adam_##backend, fstep_adamw_##backend, fstep_sgd_##backend;          \
     fstep_decode_kernel fstep_decode_bfloat16_##backend, fstep_decode_int8_##backend;              \
     fstep_encode_kernel fstep_encode_bfloat16_##backend, fstep_encode_int8_##backend
 

@@ -1,4 +1,4 @@
-/* The formulas: sum of squares, AdamW and SGD. */
+/* The formulas: sum of squares, Adam, AdamW and SGD. */
 
 enum {
     AHEAD = 2048,
@@ -50,12 +50,15 @@ FSTEP_INLINE void store_moment(float *to, floats x) {
 }
 
 /* The loops take at least one vector. They test at the bottom, which -Os would not do for them. */
-FSTEP_INLINE void adamw_loop(float scale, fstep_adamw_coefficients c, fstep_span s, size_t i,
-                             size_t end, bool amsgrad) {
+FSTEP_INLINE void adam_loop(float scale, fstep_adam_coefficients c, fstep_span s, size_t i,
+                            size_t end, bool coupled, bool amsgrad) {
     float *largest = amsgrad ? s.moments[2] + i : NULL;
     do {
         const floats w = fetch(s.weights + i);
-        const floats g = scale * fetch(s.gradient + i);
+        floats g = scale * fetch(s.gradient + i);
+        if (coupled) { /* the check pass has seen the gradient, but not the weight */
+            g = clamp(g + c.weight_decay * w, FSTEP_SAFE_GRADIENT);
+        }
         const floats m = c.first.keep * fetch(s.moments[0] + i) + c.first.gain * g;
         floats v = c.second.keep * fetch(s.moments[1] + i) + c.second.gain * g * g;
         store_moment(s.moments[0] + i, m);
@@ -72,13 +75,25 @@ FSTEP_INLINE void adamw_loop(float scale, fstep_adamw_coefficients c, fstep_span
 TARGET void NAME(adamw)(const fstep_coefficients *c, const fstep_span *span, size_t begin,
                         size_t end) {
     const size_t done = end - (end - begin) % LANES;
-    if (done != begin && (FSTEP_COMPACT || c->adamw.amsgrad)) {
-        adamw_loop(c->gradient_scale, c->adamw, *span, begin, done, c->adamw.amsgrad);
+    if (done != begin && (FSTEP_COMPACT || c->adam.amsgrad)) {
+        adam_loop(c->gradient_scale, c->adam, *span, begin, done, false, c->adam.amsgrad);
     } else if (done != begin) {
-        adamw_loop(c->gradient_scale, c->adamw, *span, begin, done, false);
+        adam_loop(c->gradient_scale, c->adam, *span, begin, done, false, false);
     }
     if (LANES > 1 && done < end) {
         fstep_adamw_scalar(c, span, done, end);
+    }
+}
+
+TARGET void NAME(adam)(const fstep_coefficients *c, const fstep_span *span, size_t begin,
+                       size_t end) {
+    const bool coupled = c->adam.weight_decay != 0;
+    const size_t done = end - (end - begin) % LANES;
+    if (done != begin) {
+        adam_loop(c->gradient_scale, c->adam, *span, begin, done, coupled, c->adam.amsgrad);
+    }
+    if (LANES > 1 && done < end) {
+        fstep_adam_scalar(c, span, done, end);
     }
 }
 

@@ -1,4 +1,4 @@
-/* AdamW's rules and per-step coefficients. The formula itself is in kernels/update.inc. */
+/* The rules and per-step coefficients of Adam and AdamW. The formula is in kernels/update.inc. */
 #include "optimizer.h"
 
 #include <float.h>
@@ -36,13 +36,12 @@ FSTEP_NOINLINE static double average(double beta, uint64_t step, fstep_average *
 
 /* Both variants, with or without bias correction, reduce to one formula:
  *     w = keep * w - step_size * m / (sqrt(v) + eps) */
-static void derive(const fstep_slot *slot, fstep_coefficients *coefficients) {
-    fstep_adamw_coefficients *c = &coefficients->adamw;
+static inline __attribute__((always_inline)) void derive(const fstep_slot *slot, double keep,
+                                                         fstep_adam_coefficients *c) {
     const fstep_hyper *hyper = &slot->group->hyper;
     const uint64_t step = hyper->correct_bias ? fstep_next_count(slot->step) : 0;
     const double root = (double)__builtin_sqrtf((float)average(hyper->beta2, step, &c->second));
     double step_size = slot->group->progress.lr * (root / average(hyper->beta1, step, &c->first));
-    const double keep = 1 - slot->group->progress.lr * hyper->weight_decay;
     double eps = hyper->eps;
     if (hyper->variant == FSTEP_TORCH) {
         eps *= root;
@@ -53,6 +52,28 @@ static void derive(const fstep_slot *slot, fstep_coefficients *coefficients) {
     c->step_size = (float)step_size;
     c->eps = (float)eps > FLT_MIN ? (float)eps : FLT_MIN;
     c->amsgrad = hyper->amsgrad;
+}
+
+static void derive_adam(const fstep_slot *slot, fstep_coefficients *c) {
+    derive(slot, 1, &c->adam);
+    c->adam.weight_decay = (float)slot->group->hyper.weight_decay;
+}
+
+static void derive_adamw(const fstep_slot *slot, fstep_coefficients *c) {
+    derive(slot, 1 - slot->group->progress.lr * slot->group->hyper.weight_decay, &c->adam);
+}
+
+const fstep_algorithm *fstep_adam(void) {
+    static const fstep_algorithm adam = {
+        .defaults = {.lr = 1e-3, .beta1 = 0.9, .beta2 = 0.999, .eps = 1e-8, .correct_bias = true},
+        .id = FSTEP_ADAM,
+        .check = check,
+        .moment_count = moment_count,
+        .gradient_limit = gradient_limit,
+        .derive = derive_adam,
+        .update = FSTEP_KERNEL_TABLE(adam),
+    };
+    return &adam;
 }
 
 const fstep_algorithm *fstep_adamw(void) {
@@ -67,7 +88,7 @@ const fstep_algorithm *fstep_adamw(void) {
         .check = check,
         .moment_count = moment_count,
         .gradient_limit = gradient_limit,
-        .derive = derive,
+        .derive = derive_adamw,
         .update = FSTEP_KERNEL_TABLE(adamw),
     };
     return &adamw;
