@@ -15,7 +15,7 @@ import numpy as np
 
 import firmstep
 
-with atheris.instrument_imports(include=["firmstep.ort", "firmstep._formats.source"]):
+with atheris.instrument_imports(include=["firmstep.ort", "firmstep._formats"]):
     from firmstep._formats.source import Malformed, Source
     from firmstep.ort import _fit, _graph, _load, _module, _optimizer, _save
 

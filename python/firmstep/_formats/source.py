@@ -2,6 +2,7 @@
 
 import io
 import math
+import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ MAX_FILE_BYTES = 2**31 - 1
 
 
 class Malformed(Exception):
-    """Says what is wrong with a file. `opened` adds the file's name."""
+    """Says what is wrong with a file. `naming` or `opened` adds the file's name."""
 
 
 class Source:
@@ -35,14 +36,12 @@ class Source:
 
     def peek(self, offset: int, count: int) -> bytes:
         """A few bytes, which are not counted."""
-        self._seek(offset, count)
-        data = self._file.read(count)
-        _check_complete(len(data), count)
-        return data
+        self._check_place(offset, count)
+        return self._fetch(offset, count)
 
     def read(self, offset: int, count: int) -> bytes:
         self._spend(offset, count)
-        return self.peek(offset, count)
+        return self._fetch(offset, count)
 
     def array(
         self, offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], values: bool
@@ -53,22 +52,40 @@ class Source:
         if not values:
             return placeholder(offset, dtype, shape)
         data = np.empty(count, np.uint8)
+        self._file.seek(offset)
         _check_complete(self._file.readinto(data), count)  # type: ignore[attr-defined]
         return data.view(dtype.newbyteorder("<")).astype(dtype, copy=False).reshape(shape)
 
-    def _seek(self, offset: int, count: int) -> None:
+    def _fetch(self, offset: int, count: int) -> bytes:
+        self._file.seek(offset)
+        data = self._file.read(count)
+        _check_complete(len(data), count)
+        return data
+
+    def _check_place(self, offset: int, count: int) -> None:
         if not 0 <= offset <= self.size - count:
             raise Malformed(
                 f"is truncated or damaged: it has {self.size:,} bytes, "
                 f"but claims {count:,} at offset {offset:,}"
             )
-        self._file.seek(offset)
 
     def _spend(self, offset: int, count: int) -> None:
-        self._seek(offset, count)
+        self._check_place(offset, count)
         self._allowance -= count
         if self._allowance < 0:
             raise Malformed("is damaged: its offsets point at the same bytes over and over")
+
+
+class MappedSource(Source):
+    """It leaves the map's position alone, which every thread shares."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self.size = len(memory)
+        self.allow_rereads(2)
+
+    def _fetch(self, offset: int, count: int) -> bytes:
+        return self._memory[offset : offset + count]
 
 
 def _check_complete(received: int, count: int) -> None:
@@ -77,13 +94,18 @@ def _check_complete(received: int, count: int) -> None:
 
 
 @contextmanager
-def opened(path: FilePath) -> Iterator[Source]:
-    """What goes wrong inside the block becomes an error that names the file."""
+def naming(file: str) -> Iterator[None]:
+    """What is found wrong inside the block becomes an error about this file."""
     try:
-        with reading(path) as file:
-            yield Source(file)
+        yield
     except Malformed as fault:
-        raise InvalidExternalData(f"{expand(path)} {fault}") from None
+        raise InvalidExternalData(f"{file} {fault}") from None
+
+
+@contextmanager
+def opened(path: FilePath) -> Iterator[Source]:
+    with naming(expand(path)), reading(path) as file:
+        yield Source(file)
 
 
 def check_beside(path: str, data: str) -> None:

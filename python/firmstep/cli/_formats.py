@@ -9,10 +9,10 @@ from .._base.files import OPENING_BYTES, mistaken_file
 from .._formats.checkpoint.model import Checkpoint
 from .._formats.checkpoint.reading import load_checkpoint, load_without_moments, outline_checkpoint
 from .._formats.checkpoint.records import save_checkpoint
+from .._formats.flatbuffer import identifier
 from .._formats.safetensors import is_plain, is_safetensors, load_weights, save_weights
 from .._formats.source import Malformed, Source, opened
 from ..ort import _load
-from ..ort._flatbuffer import identifier
 from ..ort._schema import IDENTIFIER
 
 

@@ -5,19 +5,18 @@ takes seconds to import. The runtime must have verified the file first.
 """
 
 import mmap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from flatbuffers.table import Table
-
+from .._formats.flatbuffer import Table, root
+from .._formats.source import MappedSource, naming
 from ._names import TRAIN
 
-# Where each field lies in its table's vtable.
-_PROGRAM_PLANS, _PROGRAM_SEGMENTS, _PROGRAM_MUTABLE_DATA = 6, 12, 16
-_PLAN_NAME, _PLAN_VALUES, _PLAN_OUTPUTS, _PLAN_BUFFER_SIZES = 4, 8, 12, 20
-_VALUE_CONTENT, _TENSOR_EXTRA_INFO, _INFO_LOCATION = 6, 22, 8
-_MUTABLE_SEGMENT, _MUTABLE_OFFSETS, _SEGMENT_OFFSET = 4, 6, 4
-_PTD_SEGMENTS, _PTD_ENTRIES, _ENTRY_NAME, _ENTRY_SEGMENT = 6, 8, 4, 6
+# Each field's slot in its table.
+_PROGRAM_PLANS, _PROGRAM_SEGMENTS, _PROGRAM_MUTABLE_DATA = 1, 4, 6
+_PLAN_NAME, _PLAN_VALUES, _PLAN_OUTPUTS, _PLAN_BUFFER_SIZES = 0, 2, 4, 8
+_VALUE_CONTENT, _TENSOR_EXTRA_INFO, _INFO_LOCATION = 1, 9, 2
+_MUTABLE_SEGMENT, _MUTABLE_OFFSETS, _SEGMENT_OFFSET = 0, 1, 0
+_PTD_SEGMENTS, _PTD_ENTRIES, _ENTRY_NAME, _ENTRY_SEGMENT = 1, 2, 0, 1
 # Where each file's header says that its segments begin.
 _PTE_BASE, _PTD_BASE = 24, 32
 
@@ -27,71 +26,44 @@ class Facts(NamedTuple):
     external_weights: bool
 
 
+@naming("the .pte")
 def read_facts(pte: mmap.mmap) -> Facts:
-    plans = {_text(plan, _PLAN_NAME): plan for plan in _children(_root(pte), _PROGRAM_PLANS)}
-    last_weight = _numbers(plans[TRAIN], _PLAN_OUTPUTS, "<i4")[-1]
-    tensor = _child(_child(plans[TRAIN], _PLAN_VALUES, last_weight), _VALUE_CONTENT)
-    info = _child(tensor, _TENSOR_EXTRA_INFO)
+    plans = {plan.text(_PLAN_NAME): plan for plan in _root(pte).tables(_PROGRAM_PLANS)}
+    last_weight = plans[TRAIN].numbers(_PLAN_OUTPUTS, "i")[-1]
+    value = plans[TRAIN].table_at(_PLAN_VALUES, last_weight)
+    info = value.table(_VALUE_CONTENT, _TENSOR_EXTRA_INFO)
     return Facts(
-        {name: sum(_numbers(plan, _PLAN_BUFFER_SIZES, "<i8")[1:]) for name, plan in plans.items()},
-        bool(info and _number(info, _INFO_LOCATION, 1)),
+        {name: sum(plan.numbers(_PLAN_BUFFER_SIZES, "q")[1:]) for name, plan in plans.items()},
+        bool(info and info.scalar(_INFO_LOCATION, "b")),
     )
 
 
+@naming("the .pte")
 def places_in_pte(pte: mmap.mmap) -> list[int]:
     """Where the initial value of each mutable tensor begins."""
-    root = _root(pte)
-    if not root.Offset(_PROGRAM_MUTABLE_DATA):
+    program = _root(pte)
+    data = next(program.tables(_PROGRAM_MUTABLE_DATA), None)
+    if data is None:
         return []
-    data = _child(root, _PROGRAM_MUTABLE_DATA, 0)
-    start = _segment(root, _PTE_BASE, _PROGRAM_SEGMENTS, _number(data, _MUTABLE_SEGMENT, 4))
-    return [start + offset for offset in _numbers(data, _MUTABLE_OFFSETS, "<u8")[1:]]
+    segment = program.table_at(_PROGRAM_SEGMENTS, data.scalar(_MUTABLE_SEGMENT, "I"))
+    start = _start_of(segment, _PTE_BASE)
+    return [start + offset for offset in data.numbers(_MUTABLE_OFFSETS, "Q")[1:]]
 
 
+@naming("the .ptd")
 def places_in_ptd(ptd: mmap.mmap) -> dict[str, int]:
     """Where each tensor begins; or nothing, if any two share their bytes."""
-    root = _root(ptd)
-    places = {
-        _text(entry, _ENTRY_NAME): _segment(
-            root, _PTD_BASE, _PTD_SEGMENTS, _number(entry, _ENTRY_SEGMENT, 4)
-        )
-        for entry in _children(root, _PTD_ENTRIES)
-    }
+    top, places = _root(ptd), {}
+    for entry in top.tables(_PTD_ENTRIES):
+        segment = top.table_at(_PTD_SEGMENTS, entry.scalar(_ENTRY_SEGMENT, "I"))
+        places[entry.text(_ENTRY_NAME)] = _start_of(segment, _PTD_BASE)
     return places if len(set(places.values())) == len(places) else {}
 
 
-def _segment(root: Any, base: int, field: int, index: int) -> int:
-    return _unsigned(root.Bytes, base, 8) + _number(_child(root, field, index), _SEGMENT_OFFSET, 8)
+def _root(file: mmap.mmap) -> Table:
+    return root(MappedSource(file), more_follows=True)
 
 
-def _unsigned(file: mmap.mmap, at: int, width: int) -> int:
-    return int.from_bytes(file[at : at + width], "little")
-
-
-def _root(file: mmap.mmap) -> Any:
-    return Table(file, _unsigned(file, 0, 4))
-
-
-def _number(table: Any, field: int, width: int) -> int:
-    at = table.Offset(field)
-    return _unsigned(table.Bytes, table.Pos + at, width) if at else 0
-
-
-def _numbers(table: Any, field: int, dtype: str) -> list[int]:
-    at = table.Offset(field)
-    numbers = np.frombuffer(table.Bytes, dtype, table.VectorLen(at), table.Vector(at))
-    return list(map(int, numbers))
-
-
-def _text(table: Any, field: int) -> str:
-    return str(table.String(table.Pos + table.Offset(field)).decode())
-
-
-def _child(table: Any, field: int, index: int | None = None) -> Any:
-    at = table.Offset(field)
-    position = table.Pos + at if index is None else table.Vector(at) + 4 * index
-    return Table(table.Bytes, table.Indirect(position)) if at else None
-
-
-def _children(table: Any, field: int) -> list[Any]:
-    return [_child(table, field, index) for index in range(table.VectorLen(table.Offset(field)))]
+def _start_of(segment: Table, base_at: int) -> int:
+    base = int.from_bytes(segment.source.peek(base_at, 8), "little")
+    return base + int(segment.scalar(_SEGMENT_OFFSET, "Q"))

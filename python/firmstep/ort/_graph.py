@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from .._formats.flatbuffer import Table, identifier, root
 from .._formats.source import MAX_FILE_BYTES, Malformed, Source
-from ._flatbuffer import Table, identifier, root
 
 _FLOAT, _INT, _STRING = 1, 2, 3  # attribute types, the same in both formats
 _MAX_ITEMS = 10_000_000

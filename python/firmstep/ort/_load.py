@@ -12,11 +12,11 @@ import numpy as np
 from .._base.files import FilePath, expand
 from .._base.tensors import Array
 from .._formats.checkpoint.model import Checkpoint, GroupRecord, Parameters, Property
+from .._formats.flatbuffer import Table, identifier, root
 from .._formats.source import Malformed, Source, check_beside, opened
 from ..lowlevel import lib
 from . import _schema as schema
 from ._fit import DataLossWarning
-from ._flatbuffer import Table, identifier, root
 from ._schema import Entry, Group, ModuleState, Properties, Root, State, Tensor
 
 T = TypeVar("T")
@@ -109,7 +109,7 @@ class _Reader:
             raise Malformed(f"gives {name!r} the ONNX type {data_type}, which firmstep cannot hold")
         if self.nominal:  # whatever bytes it has are meaningless
             return np.empty(0, dtype)
-        shape = table.integers(Tensor.DIMS, f"dimensions for {name!r}", lib.FSTEP_MAX_RANK)
+        shape = table.numbers(Tensor.DIMS, "q", f"dimensions for {name!r}", lib.FSTEP_MAX_RANK)
         extent = math.prod(filter(None, shape)) * dtype.itemsize  # NumPy minds it even if empty
         if min(shape, default=0) < 0 or extent > sys.maxsize:
             raise Malformed(f"gives {name!r} the impossible shape {shape}")

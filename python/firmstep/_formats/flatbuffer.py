@@ -6,17 +6,19 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-from .._formats.source import MAX_FILE_BYTES, Malformed, Source
+from .source import MAX_FILE_BYTES, Malformed, Source
 
 _MAX_SLOTS = 16  # more than any of our schemas has
+_NO_LIMIT = 2**32
 
 
 def identifier(source: Source) -> bytes:
     return source.peek(4, 4) if source.size >= 8 else b""
 
 
-def root(source: Source) -> Table:
-    if source.size > MAX_FILE_BYTES:
+def root(source: Source, *, more_follows: bool = False) -> Table:
+    """`more_follows` is for a format that keeps other data after its FlatBuffer."""
+    if source.size > MAX_FILE_BYTES and not more_follows:
         raise Malformed(f"has {source.size:,} bytes, but a FlatBuffer ends at 2 GiB")
     return Table(source, _follow(source, 0))
 
@@ -56,7 +58,7 @@ class Table:
         table = Table(self.source, _follow(self.source, field))
         return table.table(*inner) if inner else table
 
-    def span(self, slot: int, what: str = "", limit: int = 2**32) -> tuple[int, int]:
+    def span(self, slot: int, what: str = "", limit: int = _NO_LIMIT) -> tuple[int, int]:
         """Where a vector's items start, and how many there are."""
         field = self._field(slot)
         if field is None:
@@ -67,20 +69,30 @@ class Table:
             raise Malformed(f"claims {count:,} {what}, and the limit is {limit:,}")
         return start + 4, count
 
-    def text(self, slot: int, what: str = "", limit: int = 2**32) -> str:
+    def text(self, slot: int, what: str = "", limit: int = _NO_LIMIT) -> str:
         return _decode(self.source.read(*self.span(slot, what, limit)))
 
-    def integers(self, slot: int, what: str, limit: int) -> tuple[int, ...]:
-        """A vector of int64."""
+    def numbers(
+        self, slot: int, code: str, what: str = "", limit: int = _NO_LIMIT
+    ) -> tuple[int, ...]:
+        """A vector of scalars."""
         start, count = self.span(slot, what, limit)
-        return struct.unpack(f"<{count}q", self.source.read(start, 8 * count))
+        data = self.source.read(start, count * struct.calcsize("<" + code))
+        return struct.unpack(f"<{count}{code}", data)
 
     def texts(self, slot: int, what: str, limit: int) -> Iterator[str]:
         for start in self._targets(slot, what, limit):
             yield _decode(self.source.read(start + 4, _unpack(self.source, "I", start)))
 
-    def tables(self, slot: int, what: str, limit: int) -> Iterator[Table]:
+    def tables(self, slot: int, what: str = "", limit: int = _NO_LIMIT) -> Iterator[Table]:
         return (Table(self.source, start) for start in self._targets(slot, what, limit))
+
+    def table_at(self, slot: int, index: int) -> Table:
+        """One item of a vector of tables."""
+        start, count = self.span(slot)
+        if not 0 <= index < count:
+            raise Malformed(f"is damaged: it refers to item {index:,} of a list of {count:,}")
+        return Table(self.source, _follow(self.source, start + 4 * index))
 
     def _targets(self, slot: int, what: str, limit: int) -> Iterator[int]:
         start, count = self.span(slot, what, limit)
