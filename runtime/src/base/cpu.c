@@ -12,7 +12,7 @@ static fstep_backend fastest(void) {
     };
     unsigned a, b, c, d, saved;
     __cpuid(1, a, b, c, d);
-    if (!(c & bit_OSXSAVE)) { /* where it is set, leaf 7 exists too */
+    if (!(c & bit_OSXSAVE) || !(c & bit_FMA)) { /* where they are set, leaf 7 exists too */
         return FSTEP_SCALAR;
     }
     __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));

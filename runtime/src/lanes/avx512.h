@@ -9,6 +9,7 @@
 
 typedef __m512 floats;
 typedef uint32_t words __attribute__((vector_size(64)));
+typedef __mmask16 truths;
 
 FSTEP_INLINE floats square_root(floats x) { return _mm512_sqrt_ps(x); }
 
@@ -47,6 +48,53 @@ FSTEP_INLINE words load_halves(const uint8_t *from) {
 
 FSTEP_INLINE void store_halves(uint8_t *to, words x) {
     _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16((__m512i)x));
+}
+
+FSTEP_INLINE floats spread(float x) { return _mm512_set1_ps(x); }
+
+FSTEP_INLINE floats fused(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+FSTEP_INLINE truths less(floats a, floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_LT_OQ); }
+
+FSTEP_INLINE truths at_most(floats a, floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_LE_OQ); }
+
+FSTEP_INLINE truths equal(floats a, floats b) { return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ); }
+
+FSTEP_INLINE floats choose(truths which, floats yes, floats no) {
+    return _mm512_mask_blend_ps(which, no, yes);
+}
+
+FSTEP_INLINE floats from_integers(words x) { return _mm512_cvtepi32_ps((__m512i)x); }
+
+FSTEP_INLINE floats load_some(const float *from, size_t count) {
+    return _mm512_maskz_loadu_ps((truths)((1u << count) - 1), from);
+}
+
+FSTEP_INLINE void store_some(float *to, floats x, size_t count) {
+    _mm512_mask_storeu_ps(to, (truths)((1u << count) - 1), x);
+}
+
+FSTEP_INLINE floats exchange(floats x, unsigned distance) {
+    return _mm512_permutexvar_ps((__m512i)(lane_numbers() ^ distance), x);
+}
+
+/* Each round interleaves the two halves of the matrix, which moves one bit of an element's row
+ * number to its lane number. */
+FSTEP_INLINE void transpose(floats x[LANES]) {
+    const words low = lane_numbers() / 2 + lane_numbers() % 2 * LANES, high = low + LANES / 2;
+#pragma GCC unroll 4
+    for (size_t round = 0; round < 4; ++round) {
+        floats y[LANES];
+#pragma GCC unroll 8
+        for (size_t i = 0; i < LANES / 2; ++i) {
+            y[2 * i] = _mm512_permutex2var_ps(x[i], (__m512i)low, x[i + LANES / 2]);
+            y[2 * i + 1] = _mm512_permutex2var_ps(x[i], (__m512i)high, x[i + LANES / 2]);
+        }
+#pragma GCC unroll 16
+        for (size_t i = 0; i < LANES; ++i) {
+            x[i] = y[i];
+        }
+    }
 }
 
 #include "common.h"

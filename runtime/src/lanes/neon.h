@@ -9,6 +9,7 @@
 
 typedef float32x4_t floats;
 typedef uint32x4_t words;
+typedef uint32x4_t truths;
 
 FSTEP_INLINE floats square_root(floats x) { return vsqrtq_f32(x); }
 
@@ -41,5 +42,55 @@ FSTEP_INLINE void store_bytes(uint8_t *to, words x) {
 FSTEP_INLINE words load_halves(const uint8_t *from) { return vmovl_u16((uint16x4_t)vld1_u8(from)); }
 
 FSTEP_INLINE void store_halves(uint8_t *to, words x) { vst1_u8(to, (uint8x8_t)vmovn_u32(x)); }
+
+FSTEP_INLINE floats spread(float x) { return vdupq_n_f32(x); }
+
+FSTEP_INLINE floats fused(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
+
+FSTEP_INLINE truths less(floats a, floats b) { return vcltq_f32(a, b); }
+
+FSTEP_INLINE truths at_most(floats a, floats b) { return vcleq_f32(a, b); }
+
+FSTEP_INLINE truths equal(floats a, floats b) { return vceqq_f32(a, b); }
+
+FSTEP_INLINE floats choose(truths which, floats yes, floats no) {
+    return vbslq_f32(which, yes, no);
+}
+
+FSTEP_INLINE floats from_integers(words x) { return vcvtq_f32_s32((int32x4_t)x); }
+
+FSTEP_INLINE floats load_some(const float *from, size_t count) {
+    if (count == LANES) {
+        return vld1q_f32(from);
+    }
+    return (floats){from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+}
+
+FSTEP_INLINE void store_some(float *to, floats x, size_t count) {
+    if (count == LANES) {
+        vst1q_f32(to, x);
+        return;
+    }
+    to[0] = x[0];
+    if (count > 1) {
+        to[1] = x[1];
+    }
+    if (count > 2) {
+        to[2] = x[2];
+    }
+}
+
+FSTEP_INLINE floats exchange(floats x, unsigned distance) {
+    return distance == 2 ? vextq_f32(x, x, 2) : vrev64q_f32(x);
+}
+
+FSTEP_INLINE void transpose(floats x[LANES]) {
+    const floats a = vzip1q_f32(x[0], x[2]), b = vzip2q_f32(x[0], x[2]);
+    const floats c = vzip1q_f32(x[1], x[3]), d = vzip2q_f32(x[1], x[3]);
+    x[0] = vzip1q_f32(a, c);
+    x[1] = vzip2q_f32(a, c);
+    x[2] = vzip1q_f32(b, d);
+    x[3] = vzip2q_f32(b, d);
+}
 
 #include "common.h"

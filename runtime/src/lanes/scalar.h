@@ -7,6 +7,7 @@
 
 typedef float floats;
 typedef uint32_t words;
+typedef bool truths;
 
 FSTEP_INLINE floats square_root(floats x) { return __builtin_sqrtf(x); }
 
@@ -35,5 +36,43 @@ FSTEP_INLINE void store_halves(uint8_t *to, words x) {
     to[0] = (uint8_t)x;
     to[1] = (uint8_t)(x >> 8);
 }
+
+FSTEP_INLINE floats spread(float x) { return x; }
+
+/* a * b + c, rounded once. */
+FSTEP_INLINE floats fused(floats a, floats b, floats c) { return __builtin_fmaf(a, b, c); }
+
+/* False if either is NaN. */
+FSTEP_INLINE truths less(floats a, floats b) { return a < b; }
+
+FSTEP_INLINE truths at_most(floats a, floats b) { return a <= b; }
+
+FSTEP_INLINE truths equal(floats a, floats b) { return a == b; }
+
+FSTEP_INLINE floats choose(truths which, floats yes, floats no) { return which ? yes : no; }
+
+/* The words are signed. */
+FSTEP_INLINE floats from_integers(words x) { return (float)(int32_t)x; }
+
+/* The first `count` lanes, from 1 to all. The others read as zero, and their memory is left alone.
+ */
+FSTEP_INLINE floats load_some(const float *from, size_t count) {
+    (void)count;
+    return *from;
+}
+
+FSTEP_INLINE void store_some(float *to, floats x, size_t count) {
+    (void)count;
+    *to = x;
+}
+
+/* Lane i gets lane i ^ distance, a power of two below LANES. */
+FSTEP_INLINE floats exchange(floats x, unsigned distance) {
+    (void)distance;
+    return x;
+}
+
+/* Lane j of vector i trades places with lane i of vector j. */
+FSTEP_INLINE void transpose(floats x[LANES]) { (void)x; }
 
 #include "common.h"
