@@ -6,14 +6,17 @@ import numpy as np
 
 from .errors import InvalidArgument
 from .tensors import Array
+from .torch_memory import check_memory, is_torch, resolved
 
 
 def as_numbers(value: Any, what: str) -> Array:
     """Training data, which unlike a parameter may be copied, and of any numeric type."""
     try:
+        if is_torch(value):
+            check_memory(value := resolved(value))
         # torch converts no tensor that requires a gradient.
         array = np.asarray(value.detach() if hasattr(value, "detach") else value)
-    except (TypeError, ValueError, RuntimeError) as cause:
+    except (BufferError, TypeError, ValueError, RuntimeError) as cause:
         raise InvalidArgument(f"{what} must be an array of numbers: {cause}") from None
     if array.dtype.kind not in "biuf":
         raise InvalidArgument(

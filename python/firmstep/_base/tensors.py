@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..lowlevel import ffi, lib
 from .errors import InvalidArgument
+from .torch_memory import check_memory, is_left_behind, is_torch, resolved
 
 Array = NDArray[Any]
 
@@ -84,10 +85,20 @@ def encode_name(name: str) -> bytes:
 
 
 def as_array(tensor: Any, role: str, name: str) -> Array:
-    """A NumPy view of a CPU buffer or DLPack tensor, which keeps its memory alive."""
+    """A NumPy view of a CPU buffer or DLPack tensor.
+
+    It keeps the memory alive, unless torch moves it. Whoever keeps the view must keep a `Watch`.
+    """
     if isinstance(tensor, np.ndarray | np.generic):
+        if is_left_behind(tensor):
+            raise InvalidArgument(
+                f"{role} {name!r} views memory that torch has freed, as share_memory() does; "
+                "pass the tensor itself, not its numpy()"
+            )
         return np.asarray(tensor)
     try:
+        if is_torch(tensor):
+            check_memory(tensor)
         if hasattr(tensor, "__dlpack__"):
             # torch exports no tensor that requires a gradient.
             return np.from_dlpack(tensor.detach() if hasattr(tensor, "detach") else tensor)
@@ -98,6 +109,13 @@ def as_array(tensor: Any, role: str, name: str) -> Array:
             f"{role} {name!r} must be {kind} in CPU memory, "
             f"not this {type(tensor).__name__}: {cause}"
         ) from None
+
+
+def as_values(tensor: Any, role: str, name: str) -> Array:
+    """`as_array` for a tensor that is only read, and at once, so that a copy will do."""
+    if isinstance(tensor, np.ndarray):
+        return np.asarray(tensor)
+    return as_array(resolved(tensor) if is_torch(tensor) else tensor, role, name)
 
 
 def as_parameter(tensor: Any, name: str) -> Array:

@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from .._base.errors import InvalidArgument
-from .._base.tensors import Array, Tensors, TensorTable, address_of, as_array, is_pair, named
+from .._base.tensors import (
+    Array,
+    Tensors,
+    TensorTable,
+    address_of,
+    as_array,
+    as_values,
+    is_pair,
+    named,
+)
+from .._base.torch_memory import watch_all
 from ..lowlevel import ffi
 
 _layout_of = attrgetter("dtype", "shape", "strides")
@@ -34,9 +44,30 @@ def by_name(gradients: Tensors, parameters: Collection[str]) -> Mapping[str, Any
     return mapping
 
 
+def _present(gradients: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, g) for name, g in named(gradients, "gradient") if g is not None]
+
+
 def present(gradients: Mapping[str, Any]) -> tuple[list[str], list[Array]]:
-    pairs = [(name, g) for name, g in named(gradients, "gradient") if g is not None]
-    return [name for name, _ in pairs], [as_array(g, "gradient", name) for name, g in pairs]
+    pairs = _present(gradients)
+    return [name for name, _ in pairs], [as_values(g, "gradient", name) for name, g in pairs]
+
+
+class Binding:
+    """Gradients that the caller refills between steps."""
+
+    def __init__(self, gradients: Mapping[str, Any]) -> None:
+        self._given = dict(_present(gradients))
+        self._describe()
+
+    def _describe(self) -> None:
+        arrays = [as_array(g, "gradient", name) for name, g in self._given.items()]
+        self.table, self._alive = TensorTable("gradient", list(self._given), arrays), arrays
+        self.watched = watch_all(self._given.items())
+
+    def follow_torch(self) -> None:
+        if any(watch.has_moved() for watch in self.watched.values()):
+            self._describe()
 
 
 class GradientCache:

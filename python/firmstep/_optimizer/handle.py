@@ -1,6 +1,6 @@
 """One optimizer of the C core, as the rest of this package uses it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from .._base.arena import Arena
@@ -16,10 +16,12 @@ from .._base.errors import (
     exception_for,
     text,
 )
-from .._base.tensors import Array, TensorTable
+from .._base.tensors import Array, TensorTable, as_parameter
 from .._base.threads import Threads, thread_pool
+from .._base.torch_memory import Watch, mark_written
 from .._settings import ALGORITHMS, CODECS, norm_to_c
 from ..lowlevel import ffi, lib
+from .gradients import Binding
 from .plan import Plan, does_not_fit, plan_for
 from .specs import GroupSpecs
 
@@ -55,8 +57,10 @@ class Handle:
         self.state_dtype = state_dtype
         #: The parameters by name. The core borrows their memory.
         self.params: dict[str, Array] = dict(zip(specs.table.names, specs.tensors, strict=True))
-        #: The gradients that a step reads if it is given none, and what keeps them alive.
-        self.bound: tuple[TensorTable, object] | None = None
+        #: Those whose memory is torch's. Call `follow_torch` before the core touches any.
+        self.watched = dict(specs.watched)
+        #: The gradients that a step reads if it is given none.
+        self.bound: Binding | None = None
         #: Whether the user has limited the memory.
         self.capped = arena is not None or budget is not None
         pool = thread_pool(threads)
@@ -106,16 +110,19 @@ class Handle:
         """The arrays are held before the core sees them, in case an interrupt comes between."""
         pairs = zip(specs.table.names, specs.tensors, strict=True)
         with self.lock:
+            self.follow_torch()
             new = {name: array for name, array in pairs if name not in self.params}
             used = self.used_bytes
             try:
                 self.params.update(new)
+                self.watched.update({k: v for k, v in specs.watched.items() if k in new})
                 add = lib.fstep_add_groups
                 self.call(add, specs.cdata, specs.count, describe=specs.table.describe)
             finally:
                 if self.used_bytes == used:
                     for name in new:
                         self.params.pop(name, None)
+                        self.watched.pop(name, None)
             self.touch_deferred_state()
 
     def move(self, name: str, array: Array) -> None:
@@ -124,6 +131,27 @@ class Handle:
         with self.lock:
             self.call(lib.fstep_move_parameter, table.cdata, describe=table.describe)
             self.params[name] = array
+
+    def follow_torch(self) -> None:
+        """Points the core at the parameters that torch has moved. Needs the lock."""
+        moved = [name for name, watch in self.watched.items() if watch.has_moved()]
+        while moved:  # one may now lie where another was, which then has to go first
+            refusals = {}
+            for name in moved:
+                given = self.watched[name].given
+                try:
+                    self.move(name, as_parameter(given, name))
+                    self.watched[name] = Watch(given)
+                except InvalidArgument as refusal:
+                    refusals[name] = str(refusal)
+            if len(refusals) == len(moved):
+                raise InvalidArgument(
+                    f"torch has changed a tensor since the optimizer took it: {refusals[moved[0]]}"
+                )
+            moved = list(refusals)[::-1]
+
+    def mark_written(self, names: Iterable[str]) -> None:
+        mark_written(self.watched[name].given for name in names if name in self.watched)
 
     def mark(self) -> Mark:
         with self.lock:
@@ -134,7 +162,7 @@ class Handle:
         with self.lock:
             self.call(lib.fstep_rewind, mark.cdata)
             while len(self.params) > mark.tensors:
-                self.params.popitem()
+                self.watched.pop(self.params.popitem()[0], None)
 
     def groups(self, after: Any = ffi.NULL) -> list[Any]:
         """A pointer to each fstep_group, which `Group` takes."""
@@ -148,6 +176,7 @@ class Handle:
         """All that a step checks, but for the values."""
         error = ffi.new("fstep_error *")
         with self.lock:
+            self.follow_torch()
             if lib.fstep_check_gradients(self.cdata, table.cdata, table.count, error):
                 raise self.refusal(error, table)
 

@@ -10,6 +10,7 @@ import numpy as np
 from .._base.errors import InvalidArgument, InvalidExternalData, MemoryAllocationFailed, text
 from .._base.files import FilePath, reading
 from .._base.tensors import Array, dtype_name
+from .._base.torch_memory import is_torch, mark_written
 from .._formats.checkpoint.extras import Contents, frozen_arrays, property_arrays, property_value
 from .._formats.checkpoint.media import (
     THE_FILE,
@@ -27,6 +28,12 @@ from .._formats.checkpoint.reading import Reader, from_array, load_checkpoint
 from .._formats.checkpoint.records import Records
 from ..lowlevel import ffi, lib
 from .handle import Handle
+
+
+def frozen_to_keep(frozen: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked arrays. A torch tensor stays one, since its view would not follow it."""
+    checked = zip(frozen_arrays(frozen).items(), frozen.values(), strict=True)
+    return {name: given if is_torch(given) else array for (name, array), given in checked}
 
 
 class Live(NamedTuple):
@@ -56,6 +63,7 @@ class Live(NamedTuple):
 
         def save(medium: Any, size: Any) -> None:
             with self.handle.lock:
+                self.handle.follow_torch()
                 call(lib.fstep_save, self.handle.cdata, contents.cdata, medium, size)
 
         return save
@@ -66,6 +74,7 @@ class Live(NamedTuple):
 
         state_dtype = self.handle.state_dtype
         with reading(path) as file, self.handle.lock:
+            self.handle.follow_torch()
             origin: Reader | Records
             if weights_only and safetensors.is_plain(Source(file)):
                 origin = Records(safetensors.weights_for(file.name, self.handle.params), file.name)
@@ -79,6 +88,7 @@ class Live(NamedTuple):
         check_checkpoint(source)
         handle = self.handle
         with handle.lock:
+            handle.follow_torch()
             if source.nominal:
                 params = {k: handle.params.get(k, empty) for k, empty in source.params.items()}
                 source = replace(source, params=params, frozen=dict(self.frozen), nominal=False)
@@ -108,6 +118,8 @@ def _load(live: Live, origin: Reader | Records, weights_only: bool) -> None:
 
     def finish() -> None:
         if status == [lib.FSTEP_OK]:
+            live.handle.mark_written(live.handle.watched)
+            mark_written(live.frozen.values())
             live.frozen.update(adopted)
             if not weights_only:
                 live.properties.clear()

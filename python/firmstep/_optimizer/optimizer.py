@@ -10,14 +10,13 @@ from .._base.files import FilePath
 from .._base.sizes import format_size
 from .._base.tensors import Array, Tensors, TensorTable, as_parameter
 from .._base.threads import Threads
-from .._formats.checkpoint.extras import frozen_arrays
 from .._formats.checkpoint.model import Checkpoint, Parameters, Property
 from .._settings import ALGORITHMS, norm_to_c
 from ..lowlevel import ffi, lib
-from .gradients import GradientCache, by_name, present
+from .gradients import Binding, GradientCache, by_name
 from .group import Group
 from .handle import Handle
-from .live import Live
+from .live import Live, frozen_to_keep
 from .specs import GroupSpecs, as_group, as_groups
 from .state import State
 
@@ -118,7 +117,7 @@ class Optimizer:
         #: How many steps `nonfinite="skip"` has left out.
         self.skipped_steps = 0
         #: Saved with the parameters, and loaded in place. A load adds those that are not here.
-        self.frozen: dict[str, Any] = frozen_arrays(frozen or {})
+        self.frozen: dict[str, Any] = frozen_to_keep(frozen or {})
         if frozen is None and isinstance(params, Parameters):
             self.frozen = {k: v for k, v in params.frozen.items() if k not in self._params}
         #: Your own ints, floats and text. They are saved, and a load replaces them.
@@ -133,9 +132,13 @@ class Optimizer:
         """
         handle = self._handle
         with handle.lock:
+            if handle.watched:
+                handle.follow_torch()
             table, _alive = self._describe(gradients)
             if lib.fstep_step(handle.cdata, table.cdata, table.count, self._report, self._error):
                 return self._refused(table)
+            if handle.watched:
+                handle.mark_written(table.names)
             return _new_tuple(StepInfo, (self._report.grad_norm, True))
 
     def _describe(self, gradients: Tensors | None) -> tuple[TensorTable, object]:
@@ -143,9 +146,12 @@ class Optimizer:
             return self._gradients.describe(gradients)
         if gradients is not None:
             return self._gradients.describe(by_name(gradients, self._params))
-        if self._handle.bound is None:
+        bound = self._handle.bound
+        if bound is None:
             raise InvalidArgument("step() needs gradients: pass them, or call bind() first")
-        return self._handle.bound
+        if bound.watched:
+            bound.follow_torch()
+        return bound.table, bound
 
     def _refused(self, table: TensorTable) -> StepInfo:
         if self._skip and self._error.reason in BAD_NUMBERS:
@@ -159,10 +165,9 @@ class Optimizer:
             if gradients is None:
                 self._handle.bound = None
                 return
-            names, arrays = present(by_name(gradients, self._params))
-            table = TensorTable("gradient", names, arrays)
-            self._handle.check_gradients(table)
-            self._handle.bound = table, arrays
+            bound = Binding(by_name(gradients, self._params))
+            self._handle.check_gradients(bound.table)
+            self._handle.bound = bound
 
     def add_group(self, params: Tensors, **settings: Any) -> Group:
         """Adds parameters, or a group dict, inside the budget. Other settings are the defaults."""
@@ -232,6 +237,9 @@ class Optimizer:
     @property
     def params(self) -> Mapping[str, Array]:
         """The parameters by name: the caller's own memory."""
+        if self._handle.watched:
+            with self._handle.lock:
+                self._handle.follow_torch()
         return MappingProxyType(self._params)
 
     @property

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._base.errors import InvalidArgument
-from .._base.tensors import Array, Tensors, TensorTable, named
+from .._base.tensors import Array, Tensors, TensorTable, named, shape_of
+from .._base.torch_memory import Watch, watch_all
 from .._settings import Algorithm, make_hyper
 from ..lowlevel import ffi
 
@@ -47,12 +48,16 @@ class GroupSpecs:
         self.count = len(groups)
         self.cdata = ffi.new("fstep_group_spec[]", self.count)
         self.tensors: list[Any] = []
+        #: Those of the arrays whose memory is torch's.
+        self.watched: dict[str, Watch] = {}
         names: list[str] = []
         self.defaults = make_hyper(algorithm, defaults)
         for spec, group in zip(self.cdata, groups, strict=True):
             pairs = named(group["params"], "parameter", first_index + len(names))
             names += [name for name, _ in pairs]
             self.tensors += [convert(tensor, name) for name, tensor in pairs]
+            if convert is not shape_of:
+                self.watched |= watch_all(pairs)
             own = {key: value for key, value in group.items() if key != "params"}
             hyper = make_hyper(algorithm, own, self.defaults)
             spec.hyper, spec.count = hyper[0], len(pairs)

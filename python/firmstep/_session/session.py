@@ -6,7 +6,8 @@ from typing import Any, Protocol
 from .._base.arguments import at_least
 from .._base.errors import InvalidArgument
 from .._base.files import FilePath
-from .._base.tensors import Array, Tensors, address_of, as_array, named
+from .._base.tensors import Tensors, address_of, as_array, named
+from .._base.torch_memory import is_torch, mark_written
 from .._optimizer.gradients import by_name
 from .._optimizer.optimizer import Optimizer
 from .accumulator import Accumulator
@@ -48,15 +49,17 @@ class Session:
         self._epochs_run = 0
         self._follow_optimizer()
         for name, buffer in getattr(module, "buffers", {}).items():
-            self._keep_in_checkpoints(name, as_array(buffer, "buffer", name))
+            self._keep_in_checkpoints(name, buffer)
 
-    def _keep_in_checkpoints(self, name: str, buffer: Array) -> None:
+    def _keep_in_checkpoints(self, name: str, buffer: Any) -> None:
+        array = as_array(buffer, "buffer", name)
         if name in self.optimizer.frozen:  # from a load that came before this session
             loaded = as_array(self.optimizer.frozen[name], "frozen tensor", name)
-            if (loaded.dtype, loaded.shape) != (buffer.dtype, buffer.shape):
+            if (loaded.dtype, loaded.shape) != (array.dtype, array.shape):
                 raise InvalidArgument(f"the optimizer's {name!r} does not fit the module's buffer")
-            buffer[...] = loaded
-        self.optimizer.frozen[name] = buffer
+            array[...] = loaded
+            mark_written([buffer])
+        self.optimizer.frozen[name] = buffer if is_torch(buffer) else array
 
     def _follow_optimizer(self) -> None:
         """Called again whenever the optimizer has gained parameters."""

@@ -1,0 +1,87 @@
+"""What it takes to use a torch tensor's memory safely. Nothing here imports torch.
+
+A NumPy view is not enough. torch can move a tensor and free the memory under the view, as
+`share_memory()` does. Some tensors' memory does not hold their values. And autograd must be told of
+every write, or a graph that was built before it gives a wrong gradient.
+"""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+
+def is_torch(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def torch_owner(value: object) -> Any:
+    """The torch tensor that `value` is, or that it views through `numpy()`. Otherwise None."""
+    while isinstance(value, np.ndarray):
+        value = value.base
+    return value if is_torch(value) else None
+
+
+def resolved(tensor: Any) -> Any:
+    """The tensor, or a copy if torch has put off writing its values."""
+    return tensor.detach().clone() if _is_lazy(tensor) else tensor
+
+
+def _is_lazy(tensor: Any) -> bool:
+    return bool(tensor.is_neg() or tensor._is_zerotensor())
+
+
+def check_memory(tensor: Any) -> None:
+    """Raises BufferError unless the tensor's values are in its own storage."""
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise BufferError("its memory may not hold its values; pass a plain tensor")
+    if _is_lazy(tensor):
+        raise BufferError("torch negates or zeroes it lazily; pass a clone()")
+    if tensor.layout == torch.strided and tensor.numel():
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in axes)
+        if (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
+            raise BufferError("its storage has been freed or shrunk")
+
+
+def is_left_behind(array: Any) -> bool:
+    """It came from `numpy()`, and torch has since moved the tensor and freed the old memory."""
+    if (owner := torch_owner(array)) is None or not array.size:
+        return False
+    storage, (low, high) = owner.untyped_storage(), byte_bounds(array)
+    return not storage.data_ptr() <= low < high <= storage.data_ptr() + storage.nbytes()
+
+
+def mark_written(values: Iterable[object]) -> None:
+    """Tells autograd of an in-place write to those that are torch's."""
+    if owners := [owner for owner in map(torch_owner, values) if owner is not None]:
+        sys.modules["torch"].autograd.graph.increment_version(owners)
+
+
+class Watch:
+    """Notices when the view of a torch tensor must be taken again."""
+
+    def __init__(self, given: object) -> None:
+        #: A tensor, or an array from its `numpy()`.
+        self.given = given
+        self._owner = torch_owner(given)
+        self._place = self._locate()
+
+    def has_moved(self) -> bool:
+        return self._locate() != self._place
+
+    def _locate(self) -> tuple[object, ...]:
+        tensor = self._owner
+        try:
+            room = tensor.untyped_storage().nbytes()
+            return tensor.data_ptr(), room, tensor.dtype, tensor.shape, tensor.stride()
+        except RuntimeError:  # it was swapped for a tensor with no memory of its own
+            return ()
+
+
+def watch_all(named: Iterable[tuple[str, object]]) -> dict[str, Watch]:
+    """A watch on each of those that are torch's."""
+    return {name: Watch(value) for name, value in named if torch_owner(value) is not None}
