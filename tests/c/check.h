@@ -60,6 +60,7 @@ void test_arena(void);
 void test_refusals(void);
 void test_steps(void);
 void test_index(void);
+void test_copy(void);
 void test_checkpoint(void);
 void test_digest(void);
 

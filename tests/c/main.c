@@ -16,6 +16,7 @@ int main(void) {
     test_refusals();
     test_steps();
     test_index();
+    test_copy();
     test_checkpoint();
     test_digest();
     printf("%lu checks, %lu failed\n", checks, failures);

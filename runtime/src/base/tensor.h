@@ -25,18 +25,6 @@ fstep_reason fstep_memory_fault(const fstep_tensor *tensor, fstep_extent *extent
 void fstep_memory_order(const fstep_tensor *tensor, uint8_t *order);
 bool fstep_is_dense(const fstep_tensor *tensor, const uint8_t *order);
 
-static inline size_t fstep_magnitude(ptrdiff_t stride) {
-    return stride < 0 ? -(size_t)stride : (size_t)stride;
-}
-
-/* A constant `width` makes each element one load and one store. */
-static inline void fstep_copy_row(char *to, ptrdiff_t to_stride, const char *from,
-                                  ptrdiff_t from_stride, size_t width, size_t count) {
-    for (ptrdiff_t i = 0; i < (ptrdiff_t)count; ++i) {
-        __builtin_memcpy(to + i * to_stride, from + i * from_stride, width);
-    }
-}
-
 /* Copies elements of `width` bytes between a tensor and a packed buffer. */
 typedef enum fstep_direction {
     FSTEP_GATHER,

@@ -88,6 +88,12 @@ bool fstep_is_row_major(const fstep_part *part) {
     return true;
 }
 
+void fstep_copy_part(fstep_direction direction, const fstep_part *part, size_t offset, size_t bytes,
+                     void *packed) {
+    fstep_copy(direction, &part->tensor, NULL, part->width, offset / part->width,
+               bytes / part->width, packed);
+}
+
 fstep_tensor fstep_property_tensor(const fstep_property *property) {
     return (fstep_tensor){property->name,  property->value,
                           property->dtype, property->dtype == FSTEP_UINT8,

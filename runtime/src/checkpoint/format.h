@@ -67,14 +67,13 @@ bool fstep_is_well_formed(const fstep_record *record);
 size_t fstep_part_count(const fstep_record *record);
 void fstep_get_part(const fstep_record *record, size_t index, fstep_dtype state, fstep_part *part);
 bool fstep_is_row_major(const fstep_part *part);
+/* Copies `bytes` of a part, from `offset` in row-major order, to or from `packed`. */
+void fstep_copy_part(fstep_direction direction, const fstep_part *part, size_t offset, size_t bytes,
+                     void *packed);
 fstep_tensor fstep_property_tensor(const fstep_property *property);
 fstep_status fstep_check_medium(const fstep_medium *medium, bool writing, fstep_error *error);
 /* FSTEP_OK for FSTEP_SOUND, and otherwise an error about the checkpoint as a whole. */
 fstep_status fstep_refuse_file(fstep_error *error, fstep_reason fault);
-
-/* strided.c: copies `bytes` of a part, from `offset` in row-major order, to or from `packed`. */
-void fstep_copy_part(fstep_direction direction, const fstep_part *part, size_t offset, size_t bytes,
-                     void *packed);
 
 /* contents.c: never NULL after a check. */
 fstep_status fstep_check_contents(const fstep_optimizer *optimizer, const fstep_contents **contents,

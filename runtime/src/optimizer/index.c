@@ -4,10 +4,6 @@
  * fix the shape, so removing what was inserted restores every link. */
 #include "optimizer.h"
 
-const char *fstep_slot_name(const fstep_slot *slot) {
-    return (const char *)fstep_slot_order(slot) + slot->rank;
-}
-
 static uint32_t priority(const fstep_slot *slot) {
     uint32_t hash = (uint32_t)(uintptr_t)slot * 0x9E3779B1u; /* each step is one-to-one */
     hash ^= hash >> 15;

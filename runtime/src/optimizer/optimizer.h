@@ -42,6 +42,10 @@ static inline const uint8_t *fstep_slot_order(const fstep_slot *slot) {
     return (const uint8_t *)(slot->sizes + slot->rank);
 }
 
+static inline const char *fstep_slot_name(const fstep_slot *slot) {
+    return (const char *)fstep_slot_order(slot) + slot->rank;
+}
+
 /* The order of a slot's state, which every pass follows. */
 static inline const uint8_t *fstep_walk_order(const fstep_slot *slot) {
     return slot->gather_weights ? NULL : fstep_slot_order(slot);
@@ -121,7 +125,6 @@ fstep_status fstep_check_range(fstep_error *error, fstep_reason reason, const ch
 fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *error);
 
 /* index.c */
-const char *fstep_slot_name(const fstep_slot *slot);
 void fstep_index_insert(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot *slot);
 void fstep_index_remove(fstep_optimizer *optimizer, fstep_tree tree, fstep_slot *slot);
 fstep_slot *fstep_find_overlap(const fstep_optimizer *optimizer, fstep_extent extent);
