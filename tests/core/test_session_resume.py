@@ -1,8 +1,10 @@
 """A run that is stopped anywhere and started again ends as an unbroken one does."""
 
+import contextlib
 import itertools
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -154,6 +156,45 @@ def test_a_run_that_failed_at_once_does_not_block_the_mended_one(tmp_path):
     assert outcome(session_for(), tmp_path / "run") == outcome(session_for())
 
 
+@pytest.mark.parametrize("same_session", [False, True])
+@pytest.mark.parametrize("bad", [np.nan, 1e30, 0.5])
+@pytest.mark.parametrize("nonfinite", ["raise", "skip"])
+def test_an_untrained_checkpoint_gives_way_to_new_weights(tmp_path, same_session, bad, nonfinite):
+    stopping = Drifting(0 if bad == 0.5 else None, interrupt)
+    session = session_for(stopping, nonfinite=nonfinite)
+    stopping.parameters["w"][:] = bad
+    with (
+        contextlib.suppress(firmstep.InvalidArgument, KeyboardInterrupt),
+        np.errstate(all="ignore"),
+    ):
+        outcome(session, tmp_path / "run")
+    stopping.parameters["w"][:] = stopping.buffers["mean"][:] = 0
+    stopping.lifetime = None
+    assert session.optimizer.step_count == 0
+    mended = session if same_session else session_for()
+    assert outcome(mended, tmp_path / "run") == outcome(session_for())
+
+
+def test_other_frozen_parameters_are_refused_unless_the_checkpoint_has_them(tmp_path):
+    def train(w, path, saved=False):
+        module = Regression()
+        module.parameters["w"][:] = w
+        frozen = {"w": module.parameters["w"]} if saved else None
+        return outcome(Session(module, AdamW({"b": module.parameters["b"]}, frozen=frozen)), path)
+
+    assert train(1, tmp_path / "run") == train(1, tmp_path / "run")
+    with pytest.raises(InvalidExternalData, match="differs in its frozen parameters;"):
+        train(2, tmp_path / "run")
+    assert train(1, tmp_path / "whole", saved=True) == train(2, tmp_path / "whole", saved=True)
+
+
+def test_a_parameter_that_was_rebound_is_refused():
+    session = session_for()
+    session.module.parameters["w"] = np.ones((5, 3), np.float32)
+    with pytest.raises(firmstep.InvalidArgument, match="'w' is not the module's"):
+        outcome(session)
+
+
 def test_skipped_steps_are_counted_across_runs(tmp_path):
     y = Y.copy()
     y[0] = np.inf
@@ -194,6 +235,27 @@ def test_other_batches_on_resuming_are_noticed(tmp_path):
     assert [warning.filename for warning in caught] == [__file__]
     with pytest.raises(InvalidExternalData, match="differs in its data"):
         stream(list(shuffled(1)), tmp_path / "list")
+
+
+@pytest.mark.parametrize("kind", ["arrays", "function", "function-finished"])
+def test_a_checkpoint_of_the_first_release_resumes(tmp_path, kind):
+    """The first two were stopped in the second epoch, as `Drifting(11, interrupt)` does."""
+    path = shutil.copy(Path(__file__).parent / f"checkpoints/fit-{kind}.fstep", tmp_path)
+    if kind == "function":
+        with pytest.warns(UserWarning, match="repeats some examples"):
+            stream(lambda epoch: shuffled(epoch + 1), shutil.copy(path, tmp_path / "copy"))
+
+    def train(path):
+        session = session_for(accumulate=3)
+        data, options = ((X, Y), {"batch_size": 8}) if kind == "arrays" else ([shuffled], {})
+        return session.fit(*data, epochs=3, checkpoint=path, **options), session.module
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        (losses, resumed), (expected, unbroken) = train(path), train(None)
+    assert len(resumed.seen) == (0 if kind == "function-finished" else 11)
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)  # its BLAS may have rounded otherwise
+    np.testing.assert_allclose(resumed.parameters["w"], unbroken.parameters["w"], atol=1e-5)
 
 
 def test_buffers_that_were_loaded_before_the_session_reach_the_module(tmp_path):

@@ -1,9 +1,8 @@
 """Training data as batches: cut from arrays, or drawn from the user's own source."""
 
 import operator
-import warnings
-import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,23 +11,8 @@ from .._base.arguments import at_least, flag
 from .._base.data import as_numbers
 from .._base.errors import InvalidArgument
 from .._base.tensors import Array
+from .fingerprint import Fingerprint, checksum, chunks, row_checksums
 from .position import Position
-
-_CHUNK = 1 << 16  # elements read at a time, since an array may be a mapped file
-
-
-def _chunks(array: Array) -> Iterator[Any]:
-    flags: Any = ["external_loop", "buffered", "zerosize_ok"]
-    return np.nditer(array, flags, order="C", buffersize=_CHUNK)
-
-
-def _checksum(arrays: Iterable[Array]) -> int:
-    checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(repr((array.dtype.str, array.shape)).encode(), checksum)
-        for chunk in _chunks(array):
-            checksum = zlib.crc32(np.ascontiguousarray(chunk).data, checksum)
-    return checksum
 
 
 class Rows:
@@ -65,13 +49,13 @@ class Rows:
 
     def identity(self) -> dict[str, Any]:
         """All that the batches depend on."""
-        return {"data": _checksum(self._arrays), "batch size": self._size, "seed": self._seed}
+        return {"data": checksum(self._arrays), "batch size": self._size, "seed": self._seed}
 
     def bad_number(self) -> str | None:
         """Where the data first holds NaN or infinity."""
         for index, array in enumerate(self._arrays):
             start = 0
-            for chunk in _chunks(array):
+            for chunk in chunks(array):
                 if (bad := np.flatnonzero(~np.isfinite(chunk))).size:
                     row = (start + bad[0]) // (array.size // self._rows)
                     return f"data {index} holds {chunk[bad[0]]} in row {row}"
@@ -82,22 +66,46 @@ class Rows:
 class Stream:
     """The user's own batches: an iterable, or a function that gives one for an epoch's number."""
 
-    def __init__(self, source: Any, fixed_size: int | None) -> None:
+    def __init__(self, source: Any, fixed_size: int | None, saved: bool) -> None:
         self._source, self._fixed_size = source, fixed_size
         self.count = operator.length_hint(source)  # 0 if it does not tell
+        #: Only a list can be read in advance without being used up or reshuffled.
+        self._is_list = isinstance(source, list | tuple)
+        self._fingerprinted = saved and not self._is_list
+        self.used_up = False
+        self._rest: Iterator[list[Array]] | None = None
+
+    def open(self, number: int) -> Iterable[Any]:
+        """An epoch's batches as the user gives them."""
+        self.used_up = isinstance(self._source, Iterator)
+        source: Iterable[Any] = self._source
+        return source if isinstance(source, Iterable) else self._source(number)
 
     def epoch(self, number: int, position: Position) -> Iterator[list[Array]]:
-        """The batches that remain of an epoch. Those before them are drawn and dropped."""
-        source = self._source if isinstance(self._source, Iterable) else self._source(number)
-        index = -1
-        for index, batch in enumerate(self._whole(map(_as_batch, source))):
-            if index == 0:
-                _check_order(position, _checksum(batch))
-            if index >= position.batch:
-                yield batch
-        if index < 0:
+        """The batches that remain of an epoch."""
+        rest, self._rest = self._rest, None
+        yield from rest or self._whole(self._drawn(number, position))
+        if not position.batch:
             whole = f" of {self._fixed_size} rows" if self._fixed_size else ""
             raise InvalidArgument(f"the data gave no batch{whole} for epoch {number + 1}")
+
+    def skip(self, number: int, position: Position) -> bool:
+        """Draws and drops the batches that are trained. Tells whether they were the same."""
+        drawn, first_batch = position.drawn, position.first_batch
+        self._rest = self._whole(self._drawn(number, position))
+        for index, batch in enumerate(islice(self._rest, position.batch)):
+            if index == 0 and not drawn:
+                position.first_batch = checksum(batch)
+        if drawn and position.drawn:
+            return position.drawn.order == drawn.order
+        return self._is_list or position.first_batch == first_batch
+
+    def _drawn(self, number: int, position: Position) -> Iterator[list[Array]]:
+        position.drawn = drawn = Fingerprint() if self._fingerprinted else None
+        for batch in map(as_batch, self.open(number)):
+            if drawn:
+                position.drawn = drawn = drawn.plus(row_checksums(batch))
+            yield batch
 
     def _whole(self, batches: Iterator[list[Array]]) -> Iterator[list[Array]]:
         """Leaves out a short last batch that the module cannot take."""
@@ -110,26 +118,14 @@ class Stream:
                 raise InvalidArgument(f"the module takes batches of {size}, not of {rows}")
 
     def identity(self) -> dict[str, Any]:
-        """Only a list can be read without being used up or reshuffled."""
-        if isinstance(self._source, list | tuple):
-            return {"data": _checksum(a for batch in self._source for a in _as_batch(batch))}
+        if self._is_list:
+            return {"data": checksum(a for batch in self._source for a in as_batch(batch))}
         return {"data": None, "number of batches": self.count}
 
 
-def _as_batch(batch: Any) -> list[Array]:
+def as_batch(batch: Any) -> list[Array]:
     values = batch if isinstance(batch, tuple | list) and batch else [batch]
     return [as_numbers(value, f"item {index} of a batch") for index, value in enumerate(values)]
-
-
-def _check_order(position: Position, first_batch: int) -> None:
-    if position.batch and position.first_batch != first_batch:
-        warnings.warn(
-            "the batches differ from those before the checkpoint, so this epoch repeats some "
-            "examples and misses others; to resume exactly, give fit a function of the epoch "
-            "that returns the same batches every time",
-            stacklevel=5,
-        )
-    position.first_batch = first_batch
 
 
 def batches_of(
@@ -139,8 +135,9 @@ def batches_of(
     size: int | None,
     shuffle: bool | None,
     seed: int,
+    saved: bool,
 ) -> Rows | Stream:
-    """Tells arrays, loose or in a tuple, from one source of batches."""
+    """Tells arrays, loose or in a tuple, from one source of batches. A `saved` run may resume."""
     loose = len(data) != 1 or hasattr(data[0], "shape")
     source = data if loose else data[0]
     if loose or (isinstance(source, tuple) and all(hasattr(item, "shape") for item in source)):
@@ -161,4 +158,4 @@ def batches_of(
             f"a {type(source).__name__} is used up after one epoch; "
             "pass a list, or a function that takes the epoch's number and makes a new one"
         )
-    return Stream(source, fixed_size)
+    return Stream(source, fixed_size, saved)

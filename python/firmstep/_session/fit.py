@@ -30,7 +30,7 @@ def _progress_bar(done: int, total: int) -> Any:
 def fit(
     session: Trainer, batches: Rows | Stream, epochs: range, saver: Saver | None, progress: bool
 ) -> list[float]:
-    position = saver.start() if saver else Position()
+    position = saver.start(batches, len(epochs)) if saver else Position()
     done = len(position.losses) * batches.count + position.batch
     with _progress_bar(done, len(epochs) * batches.count) if progress else nullcontext() as bar:
         for epoch in epochs[len(position.losses) :]:

@@ -1,58 +1,102 @@
 """Keeps a run's place in its checkpoint, so that it continues exactly where it was saved."""
 
+import contextlib
 import json
 import time
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from .._base.errors import InvalidExternalData, NotFound
 from .._base.files import FilePath
 from .._formats.checkpoint.reading import outline_checkpoint
 from .._optimizer.optimizer import Optimizer
+from .batches import Rows, Stream
+from .claim import claimed, in_use
 from .position import Position
+from .replay import catch_up
 
 _PROPERTY = "firmstep.fit"
 _SECONDS_BETWEEN_SAVES = 30
+_UNSHOWN = "data", "model", "frozen parameters"  # whose checksums would tell a reader nothing
+
+
+class _Saved(NamedTuple):
+    position: Position
+    first_step: int  # the optimizer's count when the run began
+    trained: bool
+    skipped: int
+    differences: list[str]
 
 
 class Saver:
-    """`run` holds all that a resumed run must share: a checkpoint of any other is refused."""
+    """`run` holds all that a resumed run must share: a checkpoint of any other is refused.
+
+    A checkpoint in which nothing is trained gives way to the weights in memory, which the user may
+    have mended. With `retry`, they are known to be just what a broken-off call left there.
+    """
 
     def __init__(
-        self, optimizer: Optimizer, path: FilePath, every: int | None, run: dict[str, Any]
+        self,
+        optimizer: Optimizer,
+        path: FilePath,
+        every: int | None,
+        run: dict[str, Any],
+        retry: bool,
     ) -> None:
         self._optimizer, self._path, self._every, self._run = optimizer, path, every, run
+        self._retry = retry
+        self._record: object = None  # the checkpoint's, when it was last read or written
+        #: The checkpoint is this run's, and still holds its start.
+        self.at_start = False
 
-    def start(self) -> Position:
-        try:
-            position, skipped, differences = self._read()
-        except NotFound:
-            position = None
-        # A run that failed at its first step must not stand in the way of the mended one.
-        if position is None or (differences and position == Position()):
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        with claimed(self._path) as self._locked:
+            yield
+
+    def start(self, batches: Rows | Stream, epochs: int) -> Position:
+        saved = self._read()
+        if not saved or not (saved.trained or self._goes_back_to(saved)):
+            self._first_step = self._optimizer.step_count
             self._save(Position())  # a path that cannot be written shows now, not after the work
             return Position()
-        if differences:
-            raise InvalidExternalData(
-                f"{self._path} is from a run that differs in its {' and '.join(differences)}; "
-                "restore that to resume, or give another path to start afresh"
-            )
+        if saved.differences:
+            raise self._other_run(" and ".join(saved.differences))
+        finished = len(saved.position.losses) >= epochs
+        if isinstance(batches, Stream) and not catch_up(batches, saved.position, finished):
+            raise self._other_run("data")
         _load_keeping_settings(self._optimizer, self._path)
         del self._optimizer.properties[_PROPERTY]  # it would be stale in the user's own saves
-        self._optimizer.skipped_steps = skipped
-        self._mark_saved(position)
-        return position
+        self._optimizer.skipped_steps, self._first_step = saved.skipped, saved.first_step
+        self._mark_saved(saved.position)
+        return saved.position
 
-    def _read(self) -> tuple[Position, int, list[str]]:
-        saved: Any = outline_checkpoint(self._path).properties.get(_PROPERTY)
+    def _goes_back_to(self, saved: _Saved) -> bool:
+        return self._retry and not saved.differences and saved.position == Position()
+
+    def _other_run(self, difference: str) -> InvalidExternalData:
+        return InvalidExternalData(
+            f"{self._path} is from a run that differs in its {difference}; restore that to "
+            "resume, give another path to start afresh, or take its weights with optimizer.load"
+        )
+
+    def _read(self) -> _Saved | None:
         try:
-            record = json.loads(saved)
+            outline = outline_checkpoint(self._path)
+        except NotFound:
+            return None
+        text: Any = outline.properties.get(_PROPERTY)
+        try:
+            record, self._record = json.loads(text), text
             differences = [
-                key if key in ("data", "model") else f"{key} ({old}, not {new})"
+                key if key in _UNSHOWN else f"{key} ({old}, not {new})"
                 for key, new in self._run.items()
                 if (old := record["run"].get(key, new)) != new
             ]
-            return Position(**record["position"]), record["skipped"], differences
-        except (AttributeError, KeyError, TypeError, ValueError):
+            position, first_step = Position.from_json(record["position"]), record.get("first", 0)
+            trained = position != Position() and outline.groups[0].step_count != first_step
+            return _Saved(position, first_step, trained, record["skipped"], differences)
+        except (AttributeError, LookupError, TypeError, ValueError):
             raise InvalidExternalData(
                 f"{self._path} was not written by fit, so it has no place to resume from; "
                 "load it into the optimizer, and give fit another path"
@@ -68,12 +112,18 @@ class Saver:
             self._save(position)
 
     def _save(self, position: Position) -> None:
-        skipped = self._optimizer.skipped_steps
-        record = json.dumps({"run": self._run, "position": vars(position), "skipped": skipped})
+        if not self._locked:  # then another run shows only by what it writes
+            ours = self._record
+            if self._read() and self._record != ours:
+                raise in_use(self._path)
+        counts = {"first": self._first_step, "skipped": self._optimizer.skipped_steps}
+        record = json.dumps({"run": self._run, "position": vars(position), **counts})
         self._optimizer.save(self._path, properties={_PROPERTY: record})
+        self._record = record
         self._mark_saved(position)
 
     def _mark_saved(self, position: Position) -> None:
+        self.at_start = position == Position()
         self._saved_epochs, self._steps = len(position.losses), 0
         self._deadline = time.monotonic() + _SECONDS_BETWEEN_SAVES
 

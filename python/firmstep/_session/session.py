@@ -1,16 +1,19 @@
 """Joins a module, which computes gradients, to an optimizer, which applies them."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 from .._base.arguments import at_least
 from .._base.errors import InvalidArgument
 from .._base.files import FilePath
-from .._base.tensors import Tensors, address_of, as_array, named
+from .._base.tensors import Array, Tensors, address_of, as_array, named
 from .._base.torch_memory import is_torch, mark_written
+from .._formats.checkpoint.extras import frozen_arrays
 from .._optimizer.gradients import by_name
 from .._optimizer.optimizer import Optimizer
 from .accumulator import Accumulator
+from .fingerprint import checksum
 from .footprint import Footprint
 
 
@@ -47,6 +50,8 @@ class Session:
         self.accumulate = at_least(1, "accumulate", accumulate)
         self._sum: Accumulator | None = None
         self._epochs_run = 0
+        #: The path and the weights of a `fit` that broke off before it had saved any training.
+        self._left: object = None
         self._follow_optimizer()
         for name, buffer in getattr(module, "buffers", {}).items():
             self._keep_in_checkpoints(name, buffer)
@@ -61,23 +66,29 @@ class Session:
             mark_written([buffer])
         self.optimizer.frozen[name] = buffer if is_torch(buffer) else array
 
-    def _follow_optimizer(self) -> None:
-        """Called again whenever the optimizer has gained parameters."""
-        trained = self.optimizer.params
-        self._parameters = {
+    def _check_parameters(self) -> dict[str, Array]:
+        """The module's parameters as they are now, among which must be the optimizer's."""
+        parameters = {
             name: as_array(value, "parameter", name)
             for name, value in named(self.module.parameters, "parameter")
         }
-        for name, value in trained.items():
-            own = self._parameters.get(name)
+        for name, value in self.optimizer.params.items():
+            own = parameters.get(name)
             if own is None or (own.size and address_of(own) != address_of(value)):
                 raise InvalidArgument(
                     f"the optimizer's parameter {name!r} is not the module's, so the module would "
-                    "never learn; build the optimizer from module.parameters"
+                    "never learn; build the optimizer from module.parameters, and change those "
+                    "only in place"
                 )
+        return parameters
+
+    def _follow_optimizer(self) -> None:
+        """Called again whenever the optimizer has gained parameters."""
+        trained = self.optimizer.params
+        self._sizes = {name: value.nbytes for name, value in self._check_parameters().items()}
         if self.accumulate > 1:
             self._sum = Accumulator(self.optimizer.handle)
-        self._frozen = self._parameters.keys() - trained.keys()
+        self._frozen = self._sizes.keys() - trained.keys()
         self._trained = len(trained)
         self._fixed = getattr(self.module, "gradients", None)
         self._binding: object = ()  # equals no binding of the optimizer's
@@ -106,7 +117,7 @@ class Session:
         return loss
 
     def _without_frozen(self, gradients: Tensors) -> dict[str, Any]:
-        given = by_name(gradients, self._parameters)
+        given = by_name(gradients, self._sizes)
         return {name: value for name, value in given.items() if name not in self._frozen}
 
     @property
@@ -154,35 +165,55 @@ class Session:
         from .resume import Saver
 
         epochs = at_least(0, "epochs", epochs)
-        fixed_size = getattr(self.module, "batch_size", None)
-        batches = batches_of(data, fixed_size, epochs, batch_size, shuffle, seed)
+        fixed_size, saved = getattr(self.module, "batch_size", None), checkpoint is not None
+        batches = batches_of(data, fixed_size, epochs, batch_size, shuffle, seed, saved)
         if checkpoint_every is not None:
             at_least(1, "checkpoint_every", checkpoint_every)
             if checkpoint is None:
                 raise InvalidArgument("checkpoint_every needs a checkpoint to save to")
+        self._check_parameters()
         saver, first = None, self._epochs_run  # a further call must not repeat the last one's order
         if checkpoint is not None:
-            run = batches.identity() | {
-                "model": str(model_id),
-                "accumulate": self.accumulate,
-                "optimizer": self.optimizer.algorithm,
-                "state dtype": self.optimizer.state_dtype,
-            }
-            saver, first = Saver(self.optimizer, checkpoint, checkpoint_every, run), 0
-        self.flush()
-        try:
-            losses = fit(self, batches, range(first, first + epochs), saver, progress)
-        finally:
-            if self._sum:
-                self._sum.clear()  # what an interrupted run leaves must not leak into another
+            run = batches.identity() | self._identity(model_id)
+            left, self._left = self._left, None
+            retry = left is not None and left == (checkpoint, checksum(self._saved_tensors()))
+            saver, first = Saver(self.optimizer, checkpoint, checkpoint_every, run, retry), 0
+        with saver.claim() if saver else nullcontext():
+            self.flush()
+            try:
+                losses = fit(self, batches, range(first, first + epochs), saver, progress)
+            except BaseException:
+                if saver and saver.at_start:
+                    self._left = checkpoint, checksum(self._saved_tensors())
+                raise
+            finally:
+                if self._sum:
+                    self._sum.clear()  # what an interrupted run leaves must not leak into another
         self._epochs_run = first + len(losses)
         return losses
+
+    def _identity(self, model_id: str | None) -> dict[str, Any]:
+        """All but the data that a resumed run must share with the saved one."""
+        optimizer = self.optimizer
+        saved = set(map(address_of, self._saved_tensors()))
+        parameters = [array for _, array in sorted(self._check_parameters().items())]
+        unsaved = [array for array in parameters if array.size and address_of(array) not in saved]
+        return {
+            "model": str(model_id),
+            "frozen parameters": checksum(unsaved),
+            "accumulate": self.accumulate,
+            "optimizer": optimizer.algorithm,
+            "state dtype": optimizer.state_dtype,
+        }
+
+    def _saved_tensors(self) -> list[Array]:
+        return [*self.optimizer.params.values(), *frozen_arrays(self.optimizer.frozen).values()]
 
     @property
     def footprint(self) -> Footprint:
         sums = self._sum.nbytes if self._sum else 0
         return Footprint(
-            sum(value.nbytes for value in self._parameters.values()),
+            sum(self._sizes.values()),
             getattr(self.module, "planned_bytes", None),
             self.optimizer.memory.used - (sums if self._sum and self._sum.in_arena else 0),
             sums,
