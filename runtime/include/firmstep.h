@@ -71,6 +71,7 @@ typedef enum fstep_reason {
     FSTEP_BAD_TEXT,
     FSTEP_NOT_STORABLE,
     FSTEP_CHECKPOINT_TOO_LARGE,
+    FSTEP_DECAY_DIVERGES,
 
     FSTEP_NO_CHECKPOINT = 0x2000,
 
@@ -213,6 +214,10 @@ fstep_status fstep_check_hyper(const fstep_algorithm *algorithm, const fstep_hyp
                                fstep_error *error);
 /* How many moments each parameter has with these settings. */
 size_t fstep_moment_count(const fstep_algorithm *algorithm, const fstep_hyper *hyper);
+/* Whether a step may use this rate: it is in range, and weight decay would not make weights grow.
+ * Every call that sets a rate or a decay asks this. A load does not, but each step does. */
+fstep_status fstep_check_lr(const fstep_algorithm *algorithm, const fstep_hyper *hyper, double lr,
+                            fstep_error *error);
 double fstep_scheduled_lr(const fstep_hyper *hyper, uint64_t step);
 
 /* ---- Planning and construction ------------------------------------------------------------- */

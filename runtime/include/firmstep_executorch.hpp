@@ -103,9 +103,15 @@ class Optimizer {
         return Error(fstep_step(handle_, gradients_, count, report, &error_));
     }
 
-    // Sets the next step's rate in every group.
+    // Sets the next step's rate in every group, or in none.
     ET_NODISCARD Error set_lr(double lr) {
         fstep_group *group = handle_ ? fstep_next_group(handle_, nullptr) : nullptr;
+        for (fstep_group *each = group; each; each = fstep_next_group(handle_, each)) {
+            const fstep_algorithm *algorithm = fstep_get_config(handle_)->algorithm;
+            if (fstep_status status = fstep_check_lr(algorithm, fstep_get_hyper(each), lr, &error_)) {
+                return Error(status);
+            }
+        }
         do {
             if (fstep_status status = fstep_set_lr(handle_, group, lr, &error_)) {
                 return Error(status);

@@ -126,6 +126,7 @@ static void settings(void) {
                  "variant");
     refuse_hyper(sgd, (fstep_hyper){.lr = nan}, FSTEP_BAD_RATE, "lr");
     refuse_hyper(sgd, (fstep_hyper){.weight_decay = -1}, FSTEP_BAD_RATE, "weight_decay");
+    refuse_hyper(sgd, (fstep_hyper){.lr = 1, .weight_decay = 5}, FSTEP_DECAY_DIVERGES, "lr");
     refuse_hyper(sgd, (fstep_hyper){.momentum = 1}, FSTEP_BAD_DECAY_FACTOR, "momentum");
     refuse_hyper(sgd, (fstep_hyper){.dampening = 2}, FSTEP_BAD_FRACTION, "dampening");
     refuse_hyper(sgd, (fstep_hyper){.nesterov = true}, FSTEP_BAD_NESTEROV, "nesterov");
@@ -141,6 +142,9 @@ static void settings(void) {
     const fstep_hyper amsgrad = {.eps = 1, .amsgrad = true};
     REFUSED(fstep_set_group(optimizer, group, &amsgrad, NULL, error), FSTEP_FIXED_SETTING);
     REFUSED(fstep_set_lr(optimizer, group, nan, error), FSTEP_BAD_RATE);
+    OK(fstep_set_group(optimizer, group, &(fstep_hyper){.eps = 1, .weight_decay = 1}, NULL, NULL));
+    REFUSED(fstep_set_lr(optimizer, group, 3, error), FSTEP_DECAY_DIVERGES);
+    REFUSED(fstep_check_lr(adamw, NULL, 1, error), FSTEP_NULL_ARGUMENT);
     REFUSED(fstep_set_max_grad_norm(optimizer, nan, error), FSTEP_BAD_NORM);
     REFUSED(fstep_check_hyper(NULL, &amsgrad, error), FSTEP_NULL_ARGUMENT);
     REFUSED(fstep_check_hyper(adamw, NULL, error), FSTEP_NULL_ARGUMENT);

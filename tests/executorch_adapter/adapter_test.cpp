@@ -41,8 +41,9 @@ void groups_step_without_allocating_and_outlive_their_descriptions() {
         const std::string_view view = names;
         const auto first = from_blob(&a, {1}), second = from_blob(&b, {});
         const NamedTensors fast{{view.substr(0, 1), *first}}, slow{{view.substr(1), *second}};
-        const Group groups[] = {{fast, with_lr(fstep_adamw(), 0.1)},
-                                {slow, with_lr(fstep_adamw(), 0.01)}};
+        Group groups[] = {{fast, with_lr(fstep_adamw(), 0.1)},
+                          {slow, with_lr(fstep_adamw(), 0.01)}};
+        groups[1].hyper.weight_decay = 1e-6;
         const size_t before = allocations;
         CHECK(optimizer.init(groups, arena, sizeof arena) == Error::Ok);
         CHECK(optimizer.init(groups, arena, sizeof arena) == Error::InvalidArgument);
@@ -54,6 +55,7 @@ void groups_step_without_allocating_and_outlive_their_descriptions() {
     CHECK(before > 0);
     CHECK(optimizer.step(both) == Error::Ok && near(a, 0.9) && near(b, 0.99));
     g = -1;
+    CHECK(optimizer.set_lr(1e7) == Error::InvalidArgument); // too much for the second group's decay
     CHECK(optimizer.step(one) == Error::Ok && near(a, 0.9052632) && near(b, 0.99));
     CHECK(optimizer.set_lr(NAN) == Error::InvalidArgument);
     CHECK(optimizer.set_lr(0) == Error::Ok);

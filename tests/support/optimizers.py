@@ -15,7 +15,7 @@ STATE_DTYPES = ["float32", "bfloat16", "int8"]
 
 #: One optimizer for each path through the update kernels.
 KINDS = {
-    "adam": functools.partial(firmstep.Adam, weight_decay=0.1),
+    "adam": lambda params, **options: firmstep.Adam(params, **{"weight_decay": 0.1} | options),
     "adamw": functools.partial(firmstep.AdamW, weight_decay=0.1),
     "amsgrad": functools.partial(firmstep.AdamW, betas=(0.8, 0.7), amsgrad=True, maximize=True),
     "sgd": firmstep.SGD,

@@ -9,7 +9,7 @@ seeds = st.integers(0, 2**32 - 1)
 shapes = st.lists(st.integers(0, 5), max_size=4).map(tuple) | st.tuples(st.integers(1, 700))
 shapes_by_name = st.dictionaries(st.sampled_from("abcde"), shapes, min_size=1, max_size=4)
 max_grad_norms = st.sampled_from([None, 0.5, 5.0, 1e3])
-kinds = st.sampled_from([firmstep.Adam, firmstep.AdamW, firmstep.SGD])
+kinds = st.sampled_from(["AdamW", "SGD", "Adam"]).map(lambda name: getattr(firmstep, name))
 
 schedules = st.none() | st.builds(
     lambda kind, warmup, rest: kind(warmup_steps=warmup, total_steps=warmup + rest),

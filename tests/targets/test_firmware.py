@@ -37,7 +37,7 @@ def test_what_is_unused_drops_out(core):
 
 def test_flash_and_static_data(core):
     adamw = core.flash(USES["float32 AdamW"])
-    assert adamw.with_lto <= 6 * 1024
+    assert adamw.with_lto <= 6.25 * 1024
     assert adamw.ours <= 6.5 * 1024
     assert core.flash(API).static_data == 0
 

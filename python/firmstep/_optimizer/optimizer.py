@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypedDict
 
-from .._base.arguments import choose
+from .._base.arguments import choose, number
 from .._base.errors import BAD_NUMBERS, InvalidArgument, call
 from .._base.files import FilePath
 from .._base.sizes import format_size
@@ -262,7 +262,7 @@ class Optimizer:
 
     @lr.setter
     def lr(self, lr: float) -> None:
-        self._set_all(lr=lr)
+        self._set_all("lr", lr)
 
     @property
     def initial_lr(self) -> float:
@@ -271,15 +271,18 @@ class Optimizer:
 
     @initial_lr.setter
     def initial_lr(self, lr: float) -> None:
-        self._set_all(initial_lr=lr)
+        self._set_all("initial_lr", lr)
 
-    def _set_all(self, **rate: float) -> None:
-        with self._handle.lock:  # a rate that the first group takes, all take
+    def _set_all(self, name: str, rate: float) -> None:
+        with self._handle.lock:
+            for group in self._all_groups():  # their decays differ, so one may refuse
+                hyper, algorithm = lib.fstep_get_hyper(group.cdata), self._algorithm.cdata
+                call(lib.fstep_check_lr, algorithm, hyper, number(name, rate))
             try:
                 for group in self._all_groups():
-                    group.update(**rate)
+                    group.update(**{name: rate})
             except KeyboardInterrupt:
-                self._set_all(**rate)
+                self._set_all(name, rate)
                 raise
 
     @property

@@ -74,6 +74,8 @@ static const char *const of_arguments[] = {
     [ROW(FSTEP_BAD_TEXT)] = "needs a name in valid UTF-8",
     [ROW(FSTEP_NOT_STORABLE)] = "has a type or size that cannot be saved",
     [ROW(FSTEP_CHECKPOINT_TOO_LARGE)] = "has over 1,000,000 records or 100 MB of header",
+    [ROW(FSTEP_DECAY_DIVERGES)] =
+        "times weight_decay must be at most 2 (4/3 with nesterov), or the weights blow up",
 };
 
 static const char *const of_absence[] = {

@@ -14,7 +14,8 @@ typedef __m256 truths;
 FSTEP_INLINE floats square_root(floats x) { return _mm256_sqrt_ps(x); }
 
 FSTEP_INLINE floats clamp(floats x, float limit) {
-    return _mm256_max_ps(_mm256_set1_ps(-limit), _mm256_min_ps(_mm256_set1_ps(limit), x));
+    const __m256i positive = _mm256_min_epi32((__m256i)x, (__m256i)_mm256_set1_ps(limit));
+    return (floats)_mm256_min_epu32(positive, (__m256i)_mm256_set1_ps(-limit));
 }
 
 FSTEP_INLINE words larger(words a, words b) {

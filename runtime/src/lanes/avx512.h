@@ -14,7 +14,8 @@ typedef __mmask16 truths;
 FSTEP_INLINE floats square_root(floats x) { return _mm512_sqrt_ps(x); }
 
 FSTEP_INLINE floats clamp(floats x, float limit) {
-    return _mm512_max_ps(_mm512_set1_ps(-limit), _mm512_min_ps(_mm512_set1_ps(limit), x));
+    const __m512i positive = _mm512_min_epi32((__m512i)x, (__m512i)_mm512_set1_ps(limit));
+    return (floats)_mm512_min_epu32(positive, (__m512i)_mm512_set1_ps(-limit));
 }
 
 FSTEP_INLINE words larger(words a, words b) {

@@ -14,7 +14,8 @@ typedef uint32x4_t truths;
 FSTEP_INLINE floats square_root(floats x) { return vsqrtq_f32(x); }
 
 FSTEP_INLINE floats clamp(floats x, float limit) {
-    return vmaxq_f32(vdupq_n_f32(-limit), vminq_f32(vdupq_n_f32(limit), x));
+    const int32x4_t positive = vminq_s32((int32x4_t)x, (int32x4_t)vdupq_n_f32(limit));
+    return (floats)vminq_u32((words)positive, (words)vdupq_n_f32(-limit));
 }
 
 FSTEP_INLINE words larger(words a, words b) { return (words)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }

@@ -11,9 +11,9 @@ typedef bool truths;
 
 FSTEP_INLINE floats square_root(floats x) { return __builtin_sqrtf(x); }
 
-/* From -limit to limit, which is positive. NaN stays NaN. */
+/* From -limit to limit, which is positive. NaN counts as infinite. */
 FSTEP_INLINE floats clamp(floats x, float limit) {
-    return __builtin_fabsf(x) > limit ? __builtin_copysignf(limit, x) : x;
+    return __builtin_fabsf(x) <= limit ? x : __builtin_copysignf(limit, x);
 }
 
 /* Compared as signed integers. */

@@ -51,7 +51,9 @@ static inline __attribute__((always_inline)) void derive(const fstep_slot *slot,
     c->keep = (float)keep;
     c->step_size = (float)step_size;
     c->eps = (float)eps > FLT_MIN ? (float)eps : FLT_MIN;
-    c->amsgrad = hyper->amsgrad;
+    /* The first moment stays under 2^64, but the second may have decayed to nothing. */
+    c->plain =
+        !hyper->amsgrad && __builtin_fabsf(c->step_size) < c->eps * (FSTEP_SAFE_CHANGE / 0x1p64f);
 }
 
 static void derive_adam(const fstep_slot *slot, fstep_coefficients *c) {

@@ -21,15 +21,42 @@ fstep_status fstep_check_range(fstep_error *error, fstep_reason reason, const ch
 
 fstep_hyper fstep_default_hyper(const fstep_algorithm *algorithm) { return algorithm->defaults; }
 
-fstep_status fstep_check_hyper(const fstep_algorithm *algorithm, const fstep_hyper *hyper,
-                               fstep_error *error) {
-    if (!algorithm || !hyper) {
-        return fstep_fail(error, FSTEP_NULL_ARGUMENT, hyper ? "algorithm" : "hyper");
-    }
+fstep_status fstep_check_ranges(const fstep_algorithm *algorithm, const fstep_hyper *hyper,
+                                fstep_error *error) {
     FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_RATE, "lr", hyper->lr));
     FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_RATE, "weight_decay", hyper->weight_decay));
     FSTEP_TRY(fstep_refuse_if(error, fstep_schedule_fault(&hyper->schedule), "schedule"));
     return algorithm->check(hyper, error);
+}
+
+/* Decay multiplies a weight by 1 - lr * weight_decay, which must not fall below -1. Nesterov's step
+ * is up to half as long again. Adam's does not grow with the weight at all. */
+fstep_status fstep_check_decay(const fstep_algorithm *algorithm, const fstep_hyper *hyper,
+                               double lr, fstep_error *error) {
+    const bool diverges =
+        algorithm->id != FSTEP_ADAM && lr * hyper->weight_decay > (hyper->nesterov ? 4.0 / 3 : 2);
+    return diverges ? fstep_fail(error, FSTEP_DECAY_DIVERGES, "lr") : FSTEP_OK;
+}
+
+static fstep_status check_given(const fstep_algorithm *algorithm, const fstep_hyper *hyper,
+                                fstep_error *error) {
+    if (!algorithm || !hyper) {
+        return fstep_fail(error, FSTEP_NULL_ARGUMENT, hyper ? "algorithm" : "hyper");
+    }
+    return FSTEP_OK;
+}
+
+fstep_status fstep_check_hyper(const fstep_algorithm *algorithm, const fstep_hyper *hyper,
+                               fstep_error *error) {
+    FSTEP_TRY(check_given(algorithm, hyper, error));
+    return fstep_check_ranges(algorithm, hyper, error);
+}
+
+fstep_status fstep_check_lr(const fstep_algorithm *algorithm, const fstep_hyper *hyper, double lr,
+                            fstep_error *error) {
+    FSTEP_TRY(check_given(algorithm, hyper, error));
+    FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_RATE, "lr", lr));
+    return fstep_check_decay(algorithm, hyper, lr, error);
 }
 
 fstep_group *fstep_next_group(const fstep_optimizer *optimizer, const fstep_group *previous) {
@@ -43,7 +70,9 @@ const fstep_progress *fstep_get_progress(const fstep_group *group) { return &gro
 static fstep_status set_hyper(fstep_optimizer *optimizer, fstep_group *group,
                               const fstep_hyper *hyper, fstep_error *error) {
     const fstep_algorithm *algorithm = optimizer->config.algorithm;
-    FSTEP_TRY(fstep_check_hyper(algorithm, hyper, error));
+    if (hyper->schedule.kind != FSTEP_NO_SCHEDULE) { /* which peaks at the initial rate */
+        FSTEP_TRY(fstep_check_decay(algorithm, hyper, hyper->lr, error));
+    }
     const fstep_hyper before = group->hyper;
     if (hyper->amsgrad != before.amsgrad) {
         return fstep_fail(error, FSTEP_FIXED_SETTING, "amsgrad");
@@ -66,7 +95,9 @@ fstep_status fstep_set_group(fstep_optimizer *optimizer, fstep_group *group,
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, "group");
     }
     const fstep_progress wanted = progress ? *progress : group->progress;
-    FSTEP_TRY(fstep_check_range(error, FSTEP_BAD_RATE, "lr", wanted.lr));
+    const fstep_algorithm *algorithm = optimizer->config.algorithm;
+    FSTEP_TRY(hyper ? fstep_check_ranges(algorithm, hyper, error) : FSTEP_OK);
+    FSTEP_TRY(fstep_check_lr(algorithm, hyper ? hyper : &group->hyper, wanted.lr, error));
     if (hyper) {
         FSTEP_TRY(set_hyper(optimizer, group, hyper, error));
     }

@@ -36,13 +36,14 @@ static fstep_status lay_out(const fstep_optimizer *optimizer, const fstep_group_
         room -= spec->count;
         const fstep_hyper *hyper = &spec->hyper;
         if (!spec->join) {
+            FSTEP_TRY(fstep_check_ranges(config->algorithm, hyper, error));
+            FSTEP_TRY(fstep_check_decay(config->algorithm, hyper, hyper->lr, error));
             layout->fixed = fstep_add(layout->fixed, FSTEP_GROUP_BYTES);
         } else if (!placed || owns(optimizer, spec->join)) {
             hyper = &spec->join->hyper;
         } else {
             return fstep_fail(error, FSTEP_BAD_CHOICE, "join");
         }
-        FSTEP_TRY(fstep_check_hyper(config->algorithm, hyper, error));
         for (size_t t = 0; t < spec->count; ++t) {
             const fstep_tensor *tensor = &spec->tensors[t];
             fstep_reason fault = fstep_shape_fault(tensor);

@@ -103,7 +103,7 @@ struct fstep_algorithm {
 };
 
 /* Step counts saturate. */
-static inline uint64_t fstep_next_count(uint64_t step) { return step + (step < UINT64_MAX); }
+static inline uint64_t fstep_next_count(uint64_t step) { return step + 1 ? step + 1 : step; }
 
 typedef struct fstep_run fstep_run;
 typedef void fstep_run_updater(const fstep_config *config, const fstep_run *run,
@@ -120,6 +120,10 @@ struct fstep_codec {
 /* group.c: `reason` stands for a range, and is the error if `value` lies outside it. */
 fstep_status fstep_check_range(fstep_error *error, fstep_reason reason, const char *name,
                                double value);
+fstep_status fstep_check_ranges(const fstep_algorithm *algorithm, const fstep_hyper *hyper,
+                                fstep_error *error);
+fstep_status fstep_check_decay(const fstep_algorithm *algorithm, const fstep_hyper *hyper,
+                               double lr, fstep_error *error);
 
 /* idle.c */
 fstep_status fstep_check_idle(const fstep_optimizer *optimizer, fstep_error *error);

@@ -17,7 +17,7 @@ static double quarter_sine(double fraction) {
     for (int n = 20; n > 0; n -= 2) {
         series = 1 - series * angle * angle / (n * (n + 1));
     }
-    return series < 1 / angle ? angle * series : 1;
+    return angle * series < 1 ? angle * series : 1;
 }
 
 /* The rate at `part` of the way up a slope of `whole` steps. */

@@ -12,12 +12,14 @@ static fstep_status check(const fstep_hyper *hyper, fstep_error *error) {
 
 static size_t moment_count(const fstep_hyper *hyper) { return hyper->momentum != 0; }
 
-/* Momentum adds up to 1 / (1 - momentum) gradients. That sum must fit in a float, and the change
- * in a weight must stay under 2^103, which is too small to round any float up to infinity. */
+/* The most that may be multiplied by this rate. The sum of two still fits in a float. */
+static float limit_at(float lr) { return FSTEP_SAFE_CHANGE / (lr > 0x1p-24f ? lr : 0x1p-24f); }
+
+/* Momentum adds up to 1 / (1 - momentum) gradients, and carries them to the end of a warm-up. */
 static float gradient_limit(const fstep_group *group) {
-    const float lr = (float)group->progress.lr;
-    const float sum = lr > 0x1p-24f ? 0x1p102f / lr : 0x1p126f;
-    const float limit = sum * (float)(1 - group->hyper.momentum);
+    const float now = (float)group->progress.lr, initial = (float)group->hyper.lr;
+    const bool carried = group->hyper.momentum != 0 && initial > now;
+    const float limit = limit_at(carried ? initial : now) * (float)(1 - group->hyper.momentum);
     return limit > FSTEP_SAFE_GRADIENT ? limit : FSTEP_SAFE_GRADIENT;
 }
 
@@ -26,8 +28,9 @@ static void derive(const fstep_slot *slot, fstep_coefficients *c) {
     c->sgd = (fstep_sgd_coefficients){
         .lr = (float)slot->group->progress.lr,
         .weight_decay = (float)hyper->weight_decay,
-        .momentum = (float)hyper->momentum,
-        .gain = slot->warm ? (float)(1 - hyper->dampening) : 1,
+        .momentum = {(float)hyper->momentum, slot->warm ? (float)(1 - hyper->dampening) : 1},
+        .limit = limit_at((float)slot->group->progress.lr),
+        .decays = (float)hyper->weight_decay != 0,
         .nesterov = hyper->nesterov,
     };
 }

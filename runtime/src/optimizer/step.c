@@ -11,6 +11,11 @@ static fstep_status begin(fstep_optimizer *optimizer, fstep_error *error) {
 
 static fstep_status validate_and_reserve(fstep_optimizer *optimizer, const fstep_tensor *gradients,
                                          size_t count, fstep_report *report, fstep_error *error) {
+    /* A checkpoint may have brought settings that no other call takes. */
+    for (const fstep_group *group = optimizer->groups; group; group = group->next) {
+        FSTEP_TRY(fstep_check_decay(optimizer->config.algorithm, &group->hyper, group->progress.lr,
+                                    error));
+    }
     FSTEP_TRY(fstep_attach_gradients(optimizer, gradients, count, error));
     FSTEP_TRY(fstep_check_values(optimizer, report, error));
     return fstep_reserve_state(optimizer, optimizer->slots, error);

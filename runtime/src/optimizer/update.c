@@ -32,7 +32,7 @@ void fstep_update_in_place(const fstep_config *config, const fstep_run *run,
         for (size_t m = 0; m < moments; ++m) {
             span.moments[m] = (float *)(void *)slot->state + m * slot->count + at;
         }
-        config->algorithm->update[config->backend](c, &span, 0, count);
+        config->algorithm->update[config->backend](c, &span, count);
     }
 }
 
@@ -53,7 +53,7 @@ static void update_tile(const fstep_config *config, const fstep_slot *slot, size
         if (slot->gather_weights) {
             copy_weights(FSTEP_GATHER, slot, at, staged, weights);
         }
-        config->algorithm->update[config->backend](c, &span, 0, staged);
+        config->algorithm->update[config->backend](c, &span, staged);
         if (slot->gather_weights) {
             copy_weights(FSTEP_SCATTER, slot, at, staged, weights);
         }

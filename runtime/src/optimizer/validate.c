@@ -35,8 +35,7 @@ fstep_status fstep_attach_gradients(fstep_optimizer *optimizer, const fstep_tens
 
 /* Accurate to float32, like the sum itself, and needs no libm. */
 static double norm_of(double sum_of_squares) {
-    const float unit = sum_of_squares > (double)FLT_MAX ? 0x1p98f : 1;
-    const double scale = (double)unit;
+    const double scale = sum_of_squares > (double)FLT_MAX ? 0x1p98 : 1;
     return scale * (double)__builtin_sqrtf((float)(sum_of_squares / (scale * scale)));
 }
 

@@ -9,6 +9,11 @@
 
 #define FSTEP_SAFE_GRADIENT 0x1p63f /* its square still fits in a float */
 
+/* Twice this is under 2^103, and so too small to round even the largest float up to infinity.
+ * The check pass refuses gradients that lead past it, as far as it can tell from them alone. The
+ * kernels cap the rest, which depends on the weights, the moments or a later change of settings. */
+#define FSTEP_SAFE_CHANGE 5e30f
+
 /* A moving average: x = keep * x + gain * sample. */
 typedef struct fstep_average {
     float keep, gain;
@@ -18,12 +23,14 @@ typedef struct fstep_adam_coefficients {
     fstep_average first, second;
     float eps, keep, step_size;
     float weight_decay; /* Adam's. AdamW's is in `keep`. */
-    bool amsgrad;
+    bool plain;         /* no amsgrad, and no change can exceed FSTEP_SAFE_CHANGE */
 } fstep_adam_coefficients;
 
 typedef struct fstep_sgd_coefficients {
-    float lr, weight_decay, momentum, gain;
-    bool nesterov;
+    fstep_average momentum;
+    float lr, weight_decay;
+    float limit; /* of the decayed gradient, and of the momentum */
+    bool decays, nesterov;
 } fstep_sgd_coefficients;
 
 typedef struct fstep_coefficients {
@@ -47,7 +54,7 @@ typedef struct fstep_dither {
 
 typedef void fstep_squares_kernel(const float *values, size_t count, float sums[FSTEP_SUMS]);
 typedef void fstep_update_kernel(const fstep_coefficients *coefficients, const fstep_span *span,
-                                 size_t begin, size_t end);
+                                 size_t count);
 typedef void fstep_decode_kernel(const uint8_t *encoded, size_t count, bool is_signed,
                                  float *values);
 typedef void fstep_encode_kernel(const float *values, size_t count, bool is_signed,

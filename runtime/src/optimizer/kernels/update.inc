@@ -49,85 +49,111 @@ FSTEP_INLINE void store_moment(float *to, floats x) {
     store(to, from_bits(keep_if_any(bits_of(x), bits_of(x), exponent)));
 }
 
+/* What is left for the scalar backend, once vectors have taken `done` elements. */
+FSTEP_INLINE fstep_span span_after(fstep_span span, size_t done) {
+    span.weights += done;
+    span.gradient += done;
+    for (size_t m = 0; m < FSTEP_MAX_MOMENTS && span.moments[m]; ++m) {
+        span.moments[m] += done;
+    }
+    return span;
+}
+
+FSTEP_INLINE void finish_with(fstep_update_kernel *scalar, const fstep_coefficients *c,
+                              const fstep_span *span, size_t count) {
+    if (count % LANES) {
+        const fstep_span tail = span_after(*span, count - count % LANES);
+        scalar(c, &tail, count % LANES);
+    }
+}
+
+FSTEP_INLINE floats average(fstep_average c, floats x, floats sample) {
+    return c.keep * x + c.gain * sample;
+}
+
+FSTEP_INLINE floats average_square(fstep_average c, floats x, floats sample) {
+    return c.keep * x + c.gain * sample * sample;
+}
+
+FSTEP_INLINE floats adam_change(fstep_adam_coefficients c, floats m, floats v) {
+    return c.step_size * m / (square_root(v) + c.eps);
+}
+
 /* The loops take at least one vector. They test at the bottom, which -Os would not do for them. */
-FSTEP_INLINE void adam_loop(float scale, fstep_adam_coefficients c, fstep_span s, size_t i,
-                            size_t end, bool coupled, bool amsgrad) {
-    float *largest = amsgrad ? s.moments[2] + i : NULL;
+FSTEP_INLINE void adam_loop(float scale, fstep_adam_coefficients c, fstep_span s, size_t count,
+                            bool coupled, bool plain) {
+    float *largest = plain ? NULL : s.moments[2];
+    size_t i = 0;
     do {
         const floats w = fetch(s.weights + i);
         floats g = scale * fetch(s.gradient + i);
         if (coupled) { /* the check pass has seen the gradient, but not the weight */
             g = clamp(g + c.weight_decay * w, FSTEP_SAFE_GRADIENT);
         }
-        const floats m = c.first.keep * fetch(s.moments[0] + i) + c.first.gain * g;
-        floats v = c.second.keep * fetch(s.moments[1] + i) + c.second.gain * g * g;
+        const floats m = average(c.first, fetch(s.moments[0] + i), g);
+        floats v = average_square(c.second, fetch(s.moments[1] + i), g);
         store_moment(s.moments[0] + i, m);
         store_moment(s.moments[1] + i, v);
-        if (amsgrad) { /* floats that are not negative are ordered like their bits */
-            v = from_bits(larger(bits_of(v), bits_of(fetch(largest))));
-            store_moment(largest, v);
-            largest += LANES;
+        floats change;
+        if (plain) {
+            change = adam_change(c, m, v);
+        } else {
+            if (largest) { /* amsgrad. Floats that are not negative are ordered like their bits. */
+                v = from_bits(larger(bits_of(v), bits_of(fetch(largest))));
+                store_moment(largest, v);
+                largest += LANES;
+            }
+            change = clamp(adam_change(c, m, v), FSTEP_SAFE_CHANGE);
         }
-        store(s.weights + i, c.keep * w - c.step_size * m / (square_root(v) + c.eps));
-    } while ((i += LANES) != end);
+        store(s.weights + i, c.keep * w - change);
+    } while ((i += LANES) != count - count % LANES);
 }
 
-TARGET void NAME(adamw)(const fstep_coefficients *c, const fstep_span *span, size_t begin,
-                        size_t end) {
-    const size_t done = end - (end - begin) % LANES;
-    if (done != begin && (FSTEP_COMPACT || c->adam.amsgrad)) {
-        adam_loop(c->gradient_scale, c->adam, *span, begin, done, false, c->adam.amsgrad);
-    } else if (done != begin) {
-        adam_loop(c->gradient_scale, c->adam, *span, begin, done, false, false);
+TARGET void NAME(adamw)(const fstep_coefficients *c, const fstep_span *span, size_t count) {
+    if (count >= LANES && (FSTEP_COMPACT || !c->adam.plain)) {
+        adam_loop(c->gradient_scale, c->adam, *span, count, false, c->adam.plain);
+    } else if (count >= LANES) {
+        adam_loop(c->gradient_scale, c->adam, *span, count, false, true);
     }
-    if (LANES > 1 && done < end) {
-        fstep_adamw_scalar(c, span, done, end);
-    }
+    finish_with(fstep_adamw_scalar, c, span, count);
 }
 
-TARGET void NAME(adam)(const fstep_coefficients *c, const fstep_span *span, size_t begin,
-                       size_t end) {
+TARGET void NAME(adam)(const fstep_coefficients *c, const fstep_span *span, size_t count) {
     const bool coupled = c->adam.weight_decay != 0;
-    const size_t done = end - (end - begin) % LANES;
-    if (done != begin) {
-        adam_loop(c->gradient_scale, c->adam, *span, begin, done, coupled, c->adam.amsgrad);
+    if (count >= LANES) {
+        adam_loop(c->gradient_scale, c->adam, *span, count, coupled, c->adam.plain);
     }
-    if (LANES > 1 && done < end) {
-        fstep_adam_scalar(c, span, done, end);
-    }
+    finish_with(fstep_adam_scalar, c, span, count);
 }
 
-FSTEP_INLINE void sgd_loop(float scale, fstep_sgd_coefficients c, fstep_span s, size_t i,
-                           size_t end, bool decay, bool momentum) {
+FSTEP_INLINE void sgd_loop(float scale, fstep_sgd_coefficients c, fstep_span s, size_t count,
+                           bool decay, bool momentum) {
+    size_t i = 0;
     do {
         const floats w = fetch(s.weights + i);
         floats g = scale * fetch(s.gradient + i);
         if (decay) {
-            g += c.weight_decay * w;
+            g = clamp(g + c.weight_decay * w, c.limit);
         }
         if (momentum) {
-            const floats m = c.momentum * fetch(s.moments[0] + i) + c.gain * g;
+            const floats m = clamp(average(c.momentum, fetch(s.moments[0] + i), g), c.limit);
             store_moment(s.moments[0] + i, m);
             if (c.nesterov) {
-                g += c.momentum * m;
+                g += c.momentum.keep * m;
             } else {
                 g = m;
             }
         }
         store(s.weights + i, w - c.lr * g);
-    } while ((i += LANES) != end);
+    } while ((i += LANES) != count - count % LANES);
 }
 
-TARGET void NAME(sgd)(const fstep_coefficients *c, const fstep_span *span, size_t begin,
-                      size_t end) {
-    const bool decay = c->sgd.weight_decay != 0, momentum = span->moments[0] != NULL;
-    const size_t done = end - (end - begin) % LANES;
-    if (done != begin && (decay || momentum)) {
-        sgd_loop(c->gradient_scale, c->sgd, *span, begin, done, decay, momentum);
-    } else if (done != begin) {
-        sgd_loop(c->gradient_scale, c->sgd, *span, begin, done, false, false);
+TARGET void NAME(sgd)(const fstep_coefficients *c, const fstep_span *span, size_t count) {
+    const bool decay = c->sgd.decays, momentum = span->moments[0] != NULL;
+    if (count >= LANES && (decay || momentum)) {
+        sgd_loop(c->gradient_scale, c->sgd, *span, count, decay, momentum);
+    } else if (count >= LANES) {
+        sgd_loop(c->gradient_scale, c->sgd, *span, count, false, false);
     }
-    if (LANES > 1 && done < end) {
-        fstep_sgd_scalar(c, span, done, end);
-    }
+    finish_with(fstep_sgd_scalar, c, span, count);
 }
