@@ -39,8 +39,8 @@ FSTEP_INLINE void store_halves(uint8_t *to, words x) {
 
 FSTEP_INLINE floats spread(float x) { return x; }
 
-/* a * b + c, rounded once. */
-FSTEP_INLINE floats fused(floats a, floats b, floats c) { return __builtin_fmaf(a, b, c); }
+/* fused(a, b, c) is a * b + c, rounded once. */
+#include "fused.h"
 
 /* False if either is NaN. */
 FSTEP_INLINE truths less(floats a, floats b) { return a < b; }
