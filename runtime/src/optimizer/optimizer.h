@@ -42,10 +42,6 @@ static inline const uint8_t *fstep_slot_order(const fstep_slot *slot) {
     return (const uint8_t *)(slot->sizes + slot->rank);
 }
 
-static inline const char *fstep_slot_name(const fstep_slot *slot) {
-    return (const char *)fstep_slot_order(slot) + slot->rank;
-}
-
 /* The order of a slot's state, which every pass follows. */
 static inline const uint8_t *fstep_walk_order(const fstep_slot *slot) {
     return slot->gather_weights ? NULL : fstep_slot_order(slot);
@@ -143,9 +139,10 @@ fstep_reason fstep_placement_fault(const fstep_optimizer *optimizer, const fstep
 fstep_reason fstep_likeness_fault(const fstep_slot *slot, const fstep_tensor *tensor);
 fstep_status fstep_register(fstep_optimizer *optimizer, fstep_group *group,
                             const fstep_tensor *parameter, fstep_error *error);
-fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_MAX_RANK]);
 
 /* state.c */
+const char *fstep_slot_name(const fstep_slot *slot);
+fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_MAX_RANK]);
 size_t fstep_state_bytes(const fstep_config *config, const fstep_hyper *hyper, size_t count);
 size_t fstep_slot_moments(const fstep_optimizer *optimizer, const fstep_slot *slot,
                           void *moments[FSTEP_MAX_MOMENTS]);

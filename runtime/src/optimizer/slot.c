@@ -102,17 +102,6 @@ fstep_status fstep_move_parameter(fstep_optimizer *optimizer, const fstep_tensor
     return fstep_refuse_if(error, fault, parameter->name);
 }
 
-fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_MAX_RANK]) {
-    size_t stride = sizeof(float);
-    for (size_t at = slot->rank; at--;) {
-        const size_t axis = fstep_slot_order(slot)[at];
-        strides[axis] = (ptrdiff_t)stride;
-        stride *= slot->sizes[axis];
-    }
-    return (fstep_tensor){fstep_slot_name(slot), slot->data, FSTEP_FLOAT32, slot->rank,
-                          slot->sizes,           strides};
-}
-
 fstep_slot *fstep_next_slot(const fstep_optimizer *optimizer, const fstep_slot *previous) {
     return previous ? previous->next : optimizer->slots;
 }

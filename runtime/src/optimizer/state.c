@@ -1,5 +1,20 @@
-/* How many moments a parameter has, how large they are, and where they lie. */
+/* What is kept for a parameter: its name, its shape and its moments. */
 #include "optimizer.h"
+
+const char *fstep_slot_name(const fstep_slot *slot) {
+    return (const char *)fstep_slot_order(slot) + slot->rank;
+}
+
+fstep_tensor fstep_slot_tensor(const fstep_slot *slot, ptrdiff_t strides[FSTEP_MAX_RANK]) {
+    size_t stride = sizeof(float);
+    for (size_t at = slot->rank; at--;) {
+        const size_t axis = fstep_slot_order(slot)[at];
+        strides[axis] = (ptrdiff_t)stride;
+        stride *= slot->sizes[axis];
+    }
+    return (fstep_tensor){fstep_slot_name(slot), slot->data, FSTEP_FLOAT32, slot->rank,
+                          slot->sizes,           strides};
+}
 
 size_t fstep_moment_count(const fstep_algorithm *algorithm, const fstep_hyper *hyper) {
     return algorithm->moment_count(hyper);
