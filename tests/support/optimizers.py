@@ -73,3 +73,12 @@ def run_python(code, *arguments):
     script = "import os, sys\nimport numpy as np\nimport firmstep\n" + textwrap.dedent(code)
     command = [sys.executable, "-c", script, *map(str, arguments)]
     return subprocess.check_output(command, text=True, timeout=300)
+
+
+def limit_address_space(headroom, kind="RLIMIT_AS"):
+    """Code for `run_python` that acts as `ulimit -v` does, or as `ulimit -d`."""
+    return f"""
+    import resource
+    pages = open("/proc/self/statm").read().split()[{0 if kind == "RLIMIT_AS" else 5}]
+    resource.setrlimit(resource.{kind}, (int(pages) * resource.getpagesize() + {headroom},) * 2)
+    """

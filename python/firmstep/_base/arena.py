@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from .address_space import no_room, reserve
 from .budget import parse_budget
-from .errors import AccessFailed, InvalidArgument, MemoryAllocationFailed, NotFound
+from .drafts import sync
+from .errors import AccessFailed, InvalidArgument, NotFound
 from .files import FilePath, expand
 from .lock import Lock
-from .sizes import format_size
 from .tensors import Array, address_of, integer_of
 
 _SMALL = 64 << 10  # mapping this little would take a sixth of the time of construction
 _HUGE_PAGE = 2 << 20
+_ZEROS_AT_A_TIME = 1 << 20
 
 
 class Arena:
@@ -80,27 +82,14 @@ _occupied: "weakref.WeakSet[Arena]" = weakref.WeakSet()
 _occupied_lock = Lock()
 
 
-def _system_refuses(nbytes: int, what: str, cause: Exception) -> MemoryAllocationFailed:
-    return MemoryAllocationFailed(f"{what} has no room for {format_size(nbytes)}: {cause}", nbytes)
-
-
-def address_space(size: int) -> mmap.mmap:
-    """It costs no memory until it is touched."""
-    try:
-        return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as cause:
-        raise _system_refuses(size, "the system", cause) from None
-
-
 def _private_memory(budget: int, planned: int) -> Array:
-    """Room for the whole budget. Of a large one, only the part that gets used costs memory."""
+    """Room for the budget, or for what the system can spare. Only the used part costs memory."""
     if budget <= _SMALL:
         return np.zeros(budget, np.uint8)
-    physical = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    size = min(budget, max(planned, physical))
-    memory = address_space(size)
+    needed = min(budget, planned)
+    memory = reserve(needed, spare=budget - needed)
     # Huge pages speed up a large step. They stop at the plan's end, so as to add nothing to it.
-    if huge := min(planned, size) // _HUGE_PAGE * _HUGE_PAGE:
+    if huge := needed // _HUGE_PAGE * _HUGE_PAGE:
         with contextlib.suppress(AttributeError, OSError):  # not every system has them
             memory.madvise(mmap.MADV_HUGEPAGE, 0, huge)
     return np.frombuffer(memory, np.uint8)
@@ -145,10 +134,26 @@ def file_arena(directory: FilePath, size: int | str) -> mmap.mmap:
         raise InvalidArgument("a file arena needs a size above zero")
     try:
         with tempfile.TemporaryFile(dir=expand(directory)) as file:
-            os.posix_fallocate(file.fileno(), 0, nbytes)
+            _reserve_blocks(file.fileno(), nbytes)
             return mmap.mmap(file.fileno(), nbytes)
     except OSError as cause:
         if cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.ENOMEM):
-            raise _system_refuses(nbytes, os.fspath(directory), cause) from None
+            raise no_room(nbytes, os.fspath(directory), cause) from None
         kind = NotFound if cause.errno == errno.ENOENT else AccessFailed
         raise kind(f"no arena can be made in the folder {directory}: {cause.strerror}") from None
+
+
+def _reserve_blocks(descriptor: int, nbytes: int) -> None:
+    if hasattr(os, "posix_fallocate"):  # macOS lacks it, and so do some file systems
+        try:
+            return os.posix_fallocate(descriptor, 0, nbytes)
+        except OSError as cause:
+            if cause.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+    disk = os.fstatvfs(descriptor)
+    if disk.f_blocks and nbytes > disk.f_bavail * disk.f_frsize:  # rather than fill it to find out
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    zeros = memoryview(bytes(_ZEROS_AT_A_TIME))
+    while nbytes:
+        nbytes -= os.write(descriptor, zeros[:nbytes])
+    sync(descriptor)  # a network disk tells only now that it is full

@@ -1,8 +1,10 @@
 """What this machine's processor offers."""
 
+import math
 import os
 
 from ..lowlevel import lib
+from .cgroup import cpu_quota
 
 BACKENDS = {
     name: backend
@@ -17,5 +19,6 @@ def backends() -> list[str]:
 
 
 def usable_cpus() -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    return cpus or os.cpu_count() or 1
+    """More threads than a quota allows would use it up early, and then all be paused."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return math.ceil(min(cpus or 1, cpu_quota()))

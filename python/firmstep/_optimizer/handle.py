@@ -16,6 +16,7 @@ from .._base.errors import (
     exception_for,
     text,
 )
+from .._base.sizes import format_shortfall
 from .._base.tensors import Array, TensorTable, as_parameter
 from .._base.threads import Threads, thread_pool
 from .._base.torch_memory import Watch, mark_written
@@ -104,7 +105,22 @@ class Handle:
     ) -> None:
         """Calls function(optimizer, *arguments, error) under the lock, and raises if it fails."""
         with self.lock:
-            call(function, self.cdata, *arguments, describe=describe)
+            try:
+                call(function, self.cdata, *arguments, describe=describe)
+            except MemoryAllocationFailed as failure:
+                raise self.shortage(failure) from None
+
+    def shortage(self, failure: MemoryAllocationFailed) -> MemoryAllocationFailed:
+        """The core takes the arena's size for the budget, but the system may have given less."""
+        if not self.arena.size < failure.required <= self.budget:
+            return failure
+        needed, reserved = format_shortfall(failure.required, self.arena.size)
+        return MemoryAllocationFailed(
+            f"the optimizer would need {needed}, but the system could spare only {reserved} of its "
+            "budget; ask for a budget that is no larger than needed, or raise `ulimit -v`",
+            failure.required,
+            failure.available,
+        )
 
     def add(self, specs: GroupSpecs) -> None:
         """The arrays are held before the core sees them, in case an interrupt comes between."""
@@ -185,7 +201,7 @@ class Handle:
         failure = exception_for(error, gradients.describe)
         if error.reason == lib.FSTEP_SHAPE_MISMATCH:
             return InvalidArgument(f"{failure}, {self.params[text(error.subject)].shape}")
-        return failure
+        return self.shortage(failure) if isinstance(failure, MemoryAllocationFailed) else failure
 
     def touch_deferred_state(self) -> None:
         """The core writes eager state at once. Deferred state will follow it in the arena."""

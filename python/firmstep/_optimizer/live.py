@@ -178,6 +178,8 @@ def _explain(live: Live, origin: Reader | Records, error: Any) -> Exception:
     handle = live.handle
     if error.reason == lib.FSTEP_NO_STATE_SAVED:
         return InvalidExternalData(f"{failure}; pass weights_only=True to load them")
+    if isinstance(failure, MemoryAllocationFailed) and failure.required <= handle.budget:
+        return handle.shortage(failure)
     if isinstance(failure, MemoryAllocationFailed) and handle.algorithm == "sgd":
         cause = f"{origin.name} has momentum, which needs room; pass momentum= to SGD, or a budget"
         failure.args = (f"{failure}. {cause}",)

@@ -44,6 +44,9 @@ class Accumulator:
         try:
             handle.call(lib.fstep_reserve_sums, weights, sums)
         except MemoryAllocationFailed as failure:
+            if handle.arena.size + self.nbytes <= handle.budget:  # the system gave only part of it
+                self.in_arena = False
+                return np.empty(weights, np.float32)
             needed, budget = format_shortfall(failure.required, failure.available)
             raise MemoryAllocationFailed(
                 f"accumulating gradients takes {format_size(self.nbytes)} more, {needed} in all, "

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._base.arena import address_space
+from .._base.address_space import reserve
 from .._base.errors import Error, NonFiniteGradient
 from .._base.tensors import Array, TensorTable, address_of, as_parameter, encode_name
 from .._optimizer import optimizer as _optimizer
@@ -74,7 +74,7 @@ class Core(_optimizer.Optimizer):
     def park(self, name: str) -> None:
         """Lets go of a tensor's memory, for addresses that nothing else has and nothing touches."""
         if (array := self._params[name]).size:
-            nowhere = address_space(array.nbytes)
+            nowhere = reserve(array.nbytes)
             self.move(name, np.ndarray(array.shape, array.dtype, nowhere, strides=array.strides))
 
     def holds(self, address: int) -> bool:

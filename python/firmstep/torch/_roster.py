@@ -123,7 +123,9 @@ class Roster:
             return f"the memory of a parameter was replaced ({refusal})"
         try:
             self._add(settings, wanted, homes)
-        except (InvalidArgument, MemoryAllocationFailed):
+        except (InvalidArgument, MemoryAllocationFailed) as refusal:
+            if isinstance(refusal, MemoryAllocationFailed) and not self._capped:
+                return "the system could not spare the room to grow"
             if not departed:  # which still hold their share of the budget
                 raise
             return "a parameter was replaced"
