@@ -69,6 +69,8 @@ FSTEP_INLINE floats choose(truths which, floats yes, floats no) {
     return _mm256_blendv_ps(no, yes, which);
 }
 
+FSTEP_INLINE floats capped(floats x, float limit) { return _mm256_min_ps(spread(limit), x); }
+
 FSTEP_INLINE floats from_integers(words x) { return _mm256_cvtepi32_ps((__m256i)x); }
 
 FSTEP_INLINE floats load_some(const float *from, size_t count) {

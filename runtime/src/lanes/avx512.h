@@ -65,6 +65,8 @@ FSTEP_INLINE floats choose(truths which, floats yes, floats no) {
     return _mm512_mask_blend_ps(which, no, yes);
 }
 
+FSTEP_INLINE floats capped(floats x, float limit) { return _mm512_min_ps(spread(limit), x); }
+
 FSTEP_INLINE floats from_integers(words x) { return _mm512_cvtepi32_ps((__m512i)x); }
 
 FSTEP_INLINE floats load_some(const float *from, size_t count) {

@@ -58,6 +58,8 @@ FSTEP_INLINE floats choose(truths which, floats yes, floats no) {
     return vbslq_f32(which, yes, no);
 }
 
+FSTEP_INLINE floats capped(floats x, float limit) { return vminq_f32(spread(limit), x); }
+
 FSTEP_INLINE floats from_integers(words x) { return vcvtq_f32_s32((int32x4_t)x); }
 
 FSTEP_INLINE floats load_some(const float *from, size_t count) {

@@ -51,6 +51,9 @@ FSTEP_INLINE truths equal(floats a, floats b) { return a == b; }
 
 FSTEP_INLINE floats choose(truths which, floats yes, floats no) { return which ? yes : no; }
 
+/* At most limit, which is not zero. NaN stays NaN. */
+FSTEP_INLINE floats capped(floats x, float limit) { return x > limit ? limit : x; }
+
 /* The words are signed. */
 FSTEP_INLINE floats from_integers(words x) { return (float)(int32_t)x; }
 

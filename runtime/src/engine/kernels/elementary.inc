@@ -31,7 +31,7 @@ FSTEP_INLINE floats horner(floats x, const float *terms, size_t count) {
 
 /* exp(x) = 2^n (1 + r + r^2 curve), where |r| <= ln(2) / 2. */
 typedef struct exp_parts {
-    words exponent; /* n + 254 in the low 10 bits */
+    words exponent; /* its low bits are n + 254: the sum of two biased exponents */
     floats r, curve;
 } exp_parts;
 
@@ -52,16 +52,16 @@ FSTEP_INLINE floats second_factor(exp_parts e) {
     return from_bits((e.exponent << 23) - bits_of(first_factor(e)));
 }
 
+/* Below -104 the result is zero. A product that underflows is slow on some CPUs, so such an x is
+ * replaced by -176, for which n is -254 and both factors are exactly zero. */
 FSTEP_INLINE floats exp_of(floats x) {
-    const exp_parts e = split_exp(clamp(x, 104));
+    const exp_parts e = split_exp(choose(less(x, spread(-104)), spread(-176), capped(x, 89)));
     const floats near_one = fused(fused(e.curve, e.r, spread(1)), e.r, spread(1));
-    /* A product that underflows is slow on some CPUs, and a product with zero is not. */
-    const floats last = choose(less(x, spread(-104)), spread(0), second_factor(e));
-    return near_one * first_factor(e) * last;
+    return near_one * first_factor(e) * second_factor(e);
 }
 
 FSTEP_INLINE floats expm1_of(floats x) {
-    const exp_parts e = split_exp(clamp(x, 104));
+    const exp_parts e = split_exp(-capped(-capped(x, 89), 89));
     const floats first = first_factor(e), second = second_factor(e);
     const floats inverse = from_bits(0x7F000000u - bits_of(second));
     const floats y = fused(fused(e.curve * e.r, e.r, e.r), first, first - inverse) * second;
@@ -75,7 +75,7 @@ FSTEP_INLINE floats sigmoid_of(floats x) {
 
 /* g / (g + 2), where g = exp(2 |x|) - 1. It rounds to 1 before 10, so 2^n stays in range. */
 FSTEP_INLINE floats tanh_of(floats x) {
-    const exp_parts e = split_exp(magnitude_of(clamp(x, 10)) * 2);
+    const exp_parts e = split_exp(capped(magnitude_of(x), 10) * 2);
     const floats power = from_bits((e.exponent - 127) << 23);
     const floats g = fused(fused(e.curve * e.r, e.r, e.r), power, power - 1);
     return times_sign(g / (g + 2), x);
@@ -88,7 +88,7 @@ FSTEP_INLINE floats erf_of(floats x) {
     /* The eighth root of 1 - erf(t) in powers of t - 1, for 1 <= t <= 4, where erf rounds to 1 */
     static const float tail[] = {0.7935802f,    -0.26177913f,   -0.04044946f,  0.018655179f,
                                  0.0027889733f, -0.0015481935f, 0.00014481014f};
-    const floats t = magnitude_of(clamp(x, 4));
+    const floats t = capped(magnitude_of(x), 4);
     const floats root = POLYNOMIAL(t - 1, tail), fourth = (root * root) * (root * root);
     const floats below_one = fused(POLYNOMIAL(t * t, middle), t, t);
     return times_sign(choose(less(t, spread(1)), below_one, fused(-fourth, fourth, spread(1))), x);
