@@ -84,7 +84,7 @@ def compare(name: str, shapes: Shapes, folder: Path) -> list[list[str]]:
         "restore": (lambda: opt.restore(snapshot), {"deepcopy + load_state_dict": torch_restore}),
         "inspect": (lambda: command("inspect", ours), {"torch.load": lambda: torch.load(theirs)}),
         "convert": (
-            lambda: command("convert", ours, plain),
+            lambda: command("convert", ours, plain, "--force"),
             {"torch.load + save_file + fsync": torch_convert},
         ),
     }

@@ -85,7 +85,7 @@ def training_rows(name: str) -> list[list[str]]:
     export(model, (x[:BATCH], labels[:BATCH]), "model.pte")
     for count in ROWS:
         np.savez("data.npz", x=x[:count], labels=labels[:count])
-        train = *FIRMSTEP, "train", "model.pte", "data.npz"
+        train = *FIRMSTEP, "train", "model.pte", "data.npz", "--force"
         eager, *ours = race_processes(ROUNDS, ("-c", EAGER, name), train, ("-c", FIT))
         cells = (f"{seconds:.2f} s, {ratio(eager, seconds)}" for seconds in ours)
         rows.append([name, f"{count // BATCH:,}", f"{eager:.2f} s", *cells])

@@ -1,11 +1,16 @@
 """`firmstep inspect` and `firmstep convert`."""
 
+import contextlib
 import gzip
+import io
 import json
 import os
+import pickle
+import re
 import struct
 import subprocess
 import sys
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +21,7 @@ from safetensors.numpy import load_file, save_file
 
 import firmstep
 from firmstep.cli import main
-from support.checkpoints import outcome, patch, sections, tensors, trained
+from support.checkpoints import outcome, patch, sections, tensors, trained, write_safetensors
 from support.optimizers import refused
 
 
@@ -36,11 +41,6 @@ def cli(capsys):
         return json.loads(capsys.readouterr().out, parse_constant=pytest.fail)
 
     return run
-
-
-def write_safetensors(path, header, data=b""):
-    text = json.dumps(header).encode()
-    Path(path).write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
 def test_inspect(opt, cli, capsys):
@@ -162,14 +162,6 @@ def test_weights_can_be_rescued_from_a_file_with_a_bad_moment(opt, cli):
     np.testing.assert_equal(load_file("model.safetensors"), {**opt.params, **opt.frozen})
 
 
-def test_a_second_shard_is_not_taken_for_the_output(opt, cli):
-    for shard in "ab":
-        save_file({shard: np.float32([1])}, f"{shard}.safetensors")
-    assert "--to firmstep" in cli("convert a.safetensors b.safetensors", 1)["message"]
-    assert list(load_file("b.safetensors")) == ["b"]
-    cli("convert a.safetensors b.safetensors --to firmstep")
-
-
 def test_a_model_is_not_overwritten_with_a_checkpoint(opt, cli):
     Path("model.onnx").write_bytes(b"the graph")
     assert "no .onnx files" in cli("convert run.fstep model.onnx", 1)["message"]
@@ -188,6 +180,13 @@ def test_what_plain_weights_blur_is_said(opt, cli):
     assert [any(word in note for note in notes) for word in ("frozen", "text")] == [True, True]
 
 
+def zip_of(*names):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        for name in names:
+            archive.writestr(name, "{}")
+    return file.getvalue()
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -196,17 +195,26 @@ def test_what_plain_weights_blur_is_said(opt, cli):
         (gzip.compress(b"weights"), "gzip"),
         (b"<!DOCTYPE html><title>404</title>", "web page"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 9\n", "git lfs pull"),
+        (b"\x1c\0\0\0ET12 and so on", "an ExecuTorch program; save the PyTorch model's weights"),
+        (b"\x1c\0\0\0FT01 and so on", "an ExecuTorch data file"),
+        (b"\x1c\0\0\0TFL3 and so on", "a TensorFlow Lite model; .*tf2onnx"),
+        (b"\x14\0\0\0ORTM and so on", "ONNX Runtime's own format; .*the .onnx"),
+        (zip_of("metadata.json", "config.json"), r"a Keras model; .*model\.export"),
+        (b"\x89HDF\r\n\x1a\n", r"HDF5 .*model\.export"),
+        (b"GGUF\3\0\0\0", "a GGUF model"),
+        (pickle.dumps({"w": [1.0]}, 2), "a pickle"),
+        (pickle.dumps({"w": [1.0]}, 5), "a pickle"),
     ],
-    ids=range(5),
+    ids=range(14),
 )
 def test_files_that_people_take_for_weights_are_named(opt, cli, data, message):
     Path("model").write_bytes(data)
     for command in ("inspect model", "plan model", "convert model out.fstep"):
-        assert message in cli(command, 1)["message"]
+        assert re.search(message, cli(command, 1)["message"])
     for load in (opt.load, partial(opt.load, weights_only=True), firmstep.load_checkpoint):
         with refused(opt, firmstep.InvalidExternalData, message):
             load("model")
-    cli("convert run.fstep model --state-dtype int8")  # and may be replaced
+    cli("convert run.fstep model --state-dtype int8 --force")
     assert cli("inspect model")["format"] == "firmstep"
 
 
@@ -221,6 +229,33 @@ def test_types_that_cannot_be_loaded_are_still_listed(opt, cli, dtype, size):
     assert f"'w' as '{dtype}'" in cli("convert model out.fstep", 1)["message"]
     write_safetensors("model", header, bytes(size - 1))
     assert "truncated" in cli("inspect model", 1)["message"]
+
+
+HOSTILE = "a\x1b[2J\x9b\r\N{RIGHT-TO-LEFT OVERRIDE}\nforged"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "inspect {}",
+        "plan {}",
+        "plan {} {}",
+        "plan {} --train absent",
+        "convert {} {}.safetensors",
+        "convert {} {}",
+        "inspect {}.absent",
+        "inspect {} {}",
+    ],
+)
+def test_no_name_or_text_steers_the_terminal(opt, capsys, command):
+    checkpoint = firmstep.AdamW({HOSTILE: np.float32([1])}).checkpoint()
+    checkpoint.groups[0].name, checkpoint.properties = HOSTILE, {HOSTILE: HOSTILE}
+    firmstep.save_checkpoint(checkpoint, HOSTILE)
+    with contextlib.suppress(SystemExit):
+        main([word.format(HOSTILE) for word in command.split()])
+    text = "".join(capsys.readouterr())
+    assert r"a\x1b[2J\x9b\r\u202e\nforged" in text
+    assert text.replace("\n", "").isprintable() and "\nforged" not in text
 
 
 @pytest.mark.parametrize(("file", "errors"), [("run.fstep", 0), ("absent", 1)])

@@ -109,14 +109,44 @@ def test_shards_add_up(plan, model, tmp_path):
     assert "already has" in plan(model, model, status=1)
 
 
+def test_an_index_stands_for_its_shards(plan, model, tmp_path):
+    """As in Hugging Face's cache, the index and the shards are links to files of other names."""
+    save_file({"more": np.ones(5, np.float16)}, tmp_path / "shard")
+    places = {**dict.fromkeys([*SHAPES, "positions"], "1.safetensors"), "more": "2.safetensors"}
+    (tmp_path / "index").write_text(json.dumps({"metadata": {}, "weight_map": places}, indent=2))
+    (folder := tmp_path / "snapshot").mkdir()
+    for link, file in {
+        "i.json": "index",
+        "1.safetensors": "model",
+        "2.safetensors": "shard",
+    }.items():
+        (folder / link).symlink_to(f"../{file}")
+    assert plan(folder / "i.json", "--json") == plan(model, tmp_path / "shard", "--json")
+
+
+@pytest.mark.parametrize(
+    ("index", "cause"),
+    [
+        ({"weight_map": {"scale": "absent"}}, "absent: No such file"),
+        ({"weight_map": {"other": "model"}}, "model lacks 'other'"),
+        ({"weight_map": {"scale": "../model"}}, "outside its folder"),
+        ({"weight_map": {"scale": "/model"}}, "outside its folder"),
+        ({"weight_map": {"scale": "index.json"}}, "is a JSON file"),
+        ({"weight_map": {"scale": 1}}, "no index"),
+        ({"hidden_size": 64}, "no index"),
+    ],
+)
+def test_a_bad_index_names_its_cause(plan, model, tmp_path, index, cause):
+    (tmp_path / "index.json").write_text(json.dumps(index))
+    assert cause in plan(tmp_path / "index.json", status=1)
+
+
 @pytest.mark.parametrize(
     ("file", "trainable"),
     [
         ("initial.ckpt", ORT_SHAPES),
         ("external.ckpt", ORT_SHAPES),
-        ("training_model.onnx", ORT_SHAPES),
         ("step5_frozen.ckpt", ["fc2.weight", "fc2.bias"]),
-        ("frozen_training_model.onnx", ["fc2.weight", "fc2.bias"]),
     ],
 )
 def test_onnx_runtimes_files(plan, file, trainable):
@@ -136,37 +166,24 @@ def test_a_nominal_checkpoint_has_no_shapes(plan):
     assert "give its training model" in plan(ORT_FILES / "nominal.ckpt", status=1)
 
 
-def test_it_needs_no_optional_library(model):
+def test_an_onnx_model_names_the_extra_that_it_needs(plan, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert "`onnx` extra" in plan(ORT_FILES / "training_model.onnx", status=1)
+
+
+def test_the_other_files_need_no_optional_library(model):
     hide = "import sys; sys.modules.update(onnx=None, flatbuffers=None, safetensors=None)"
     script = f"{hide}; from firmstep.cli import main; sys.exit(main())"
     files = [model, ORT_FILES / "initial.ckpt"]
     assert b"8 tensors" in subprocess.check_output([sys.executable, "-c", script, "plan", *files])
 
 
-def header_for(shape):
-    return safetensors_header({"w": {"dtype": "F32", "shape": shape, "data_offsets": [0, 2**30]}})
+def header_for(shape, end=2**30):
+    return safetensors_header({"w": {"dtype": "F32", "shape": shape, "data_offsets": [0, end]}})
 
 
-def varint(number):
-    return bytes([number & 127 | 128]) + varint(number >> 7) if number > 127 else bytes([number])
-
-
-def onnx_start(weights):
-    """A model with one initializer "w", up to its raw data."""
-    start = b"\x08" + varint(weights) + b"\x10\x01\x42\x01w"
-    for key in b"\x4a", b"\x2a", b"\x3a":  # raw_data, initializer, graph
-        inner = key == b"\x4a"
-        field = key + varint(4 * weights + (0 if inner else len(start)))
-        start = start + field if inner else field + start
-    return start
-
-
-@pytest.mark.parametrize(
-    "start",
-    [onnx_start(2**28), header_for([2**28])],
-    ids=["onnx", "safetensors"],
-)
-def test_the_weights_are_not_read(plan, tmp_path, start):
+def test_the_weights_are_not_read(plan, tmp_path):
+    start = header_for([2**28])
     with open(tmp_path / "large", "wb") as file:
         file.write(start)
         file.truncate(len(start) + 2**30)
@@ -189,8 +206,8 @@ def test_the_weights_are_not_read(plan, tmp_path, start):
         (safetensors_header({"w": {}})[:-1], "is truncated"),
         (safetensors_header({"w": {}})[:-1] + b"]", "is not JSON"),
         (header_for([-1]), "'w' has no valid"),
-        (header_for([1] * 9), "more than 8 dimensions"),
-        (header_for([2**40] * 2), "address space"),
+        (header_for([0] * 9, 0), "more than 8 dimensions"),
+        (header_for([2**40] * 2), "absurd shape"),
         (safetensors_header({}), "no floating-point tensors"),
     ],
 )
@@ -199,9 +216,8 @@ def test_a_bad_file_names_its_cause(plan, tmp_path, content, cause):
     assert cause in plan(tmp_path / "bad", status=1)
 
 
-@pytest.mark.parametrize("file", ["training_model.onnx", "initial.ckpt"])
-def test_damage_never_ends_in_a_traceback(tmp_path, capsys, file):
-    whole, rng = (ORT_FILES / file).read_bytes(), np.random.default_rng(0)
+def test_damage_never_ends_in_a_traceback(tmp_path, capsys):
+    whole, rng = (ORT_FILES / "initial.ckpt").read_bytes(), np.random.default_rng(0)
     statuses = set()
     for at in rng.integers(len(whole), size=100):
         for damaged in whole[:at], whole[:at] + rng.bytes(2) + whole[at + 2 :]:

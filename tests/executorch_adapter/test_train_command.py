@@ -41,6 +41,7 @@ def files(tmp_path_factory):
     np.savez(folder / "vast.npz", x=X * 1e300, y=Y)
     np.savez(folder / "one.npz", x=X)
     np.savez(folder / "foreign.npz", x=np.asfortranarray(X, ">f8"), y=Y.astype(">i4"))
+    np.savez(folder / "escapes.npz", **{"x\x1b[2J": X, "y\n\x9b": Y})
     np.save(folder / "x.npy", X)
     torch.save(batch, folder / "data.pt")
     with zipfile.ZipFile(folder / "huge.npz", "w") as archive, archive.open("x.npy", "w") as file:
@@ -85,7 +86,7 @@ def test_arrays_in_another_order_and_paths_as_typed(capsys, monkeypatch):
     monkeypatch.setenv("HOME", str(Path.cwd()))
     expected = train("m.pte data.npz --output expected.pte", capsys)
     assert train("m.pte foreign.npz --optimizer AdamW", capsys)["losses"] == expected["losses"]
-    assert main(["train", "~/m.pte", "~/my data.npz", "--checkpoint=~/my run"]) == 0
+    assert main(["train", "~/m.pte", "~/my data.npz", "--force", "--checkpoint=~/my run"]) == 0
     assert "inputs: features, labels" in capsys.readouterr().err
     assert Path("m.trained.pte").read_bytes() == Path("expected.pte").read_bytes()
     assert firmstep.load_checkpoint("my run").groups[0].step_count == expected["steps"]
@@ -109,6 +110,58 @@ def test_a_second_run_says_what_it_did_and_refuses_another_model(capsys):
         status, text = output_of(changed)
         assert status == 1 and f"differs in its {what};" in text
     assert Path("run").read_bytes() == saved
+
+
+def test_only_a_resumed_run_or_force_replaces_a_trained_model(capsys):
+    train("m.pte data.npz --checkpoint run", capsys)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for options in ("", "--checkpoint other", "--checkpoint run --output split.pte"):
+        assert main(["train", "m.pte", "data.npz", "--epochs=2", *options.split()]) == 1
+        assert "--force" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in Path().iterdir()}
+    for options in ("--checkpoint run --epochs 2", "--force --lr 0.1"):
+        old = Path("m.trained.pte").read_bytes()
+        train(f"m.pte data.npz {options}", capsys)
+        assert Path("m.trained.pte").read_bytes() != old
+
+
+def test_saving_and_exporting_replace_no_other_kind_of_file():
+    model, batch = Classifier(nn.Linear(6, 2)), (torch.randn(10, 6), torch.arange(10) % 2)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    for write in (
+        Module("m.pte").save,
+        Module("split.pte", "weights.ptd").save,
+        lambda path: export(model, batch, path),
+        lambda path: export(model, batch, "new.pte", data=path),
+    ):
+        with pytest.raises(firmstep.InvalidArgument, match=r"data\.pt is a zip archive"):
+            write("data.pt")
+    assert before == {path: path.read_bytes() for path in Path().iterdir()}
+
+
+def test_what_it_writes_is_as_private_as_the_weights(capsys):
+    Path("weights.ptd").chmod(0o600)
+    train("split.pte data.npz --weights weights.ptd --checkpoint run", capsys)
+    modes = [Path(name).stat().st_mode & 0o777 for name in ("weights.trained.ptd", "run")]
+    assert modes == [0o600, 0o600]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m.pte escapes.npz",
+        "m.pte escapes.npz --inputs x y",
+        "m.pte data.npz --output \x1b[2J.pte",
+        "escapes.pte data.npz",
+    ],
+)
+def test_no_name_in_a_file_steers_the_terminal(line, capfd):
+    """ExecuTorch itself logs the name of an operator that it lacks."""
+    Path("escapes.pte").write_bytes(Path("m.pte").read_bytes().replace(b"aten::", b"\x1b[2J::"))
+    main(["train", *line.split(" ")])
+    text = "".join(capfd.readouterr())
+    assert r"\x1b[2J" in text
+    assert not {"\x1b", "\x9b"} & set(text)
 
 
 def test_killed_and_run_again_it_writes_the_same_model(capsys):
@@ -145,6 +198,8 @@ def test_killed_and_run_again_it_writes_the_same_model(capsys):
         ("m.pte holes.npz", "data 0 holds nan in row 17"),
         ("m.pte void.npz --nonfinite skip", "every step was skipped"),
         ("m.pte data.npz --output m.pte --checkpoint run", "cannot replace m.pte"),
+        ("m.pte data.npz --output m.pte", "m.pte exists; give --force"),
+        ("m.pte data.npz --output split.pte --checkpoint run", "split.pte exists; give --force"),
         ("m.pte data.npz --output data.npz", "must be a .pte file"),
         ("m.pte data.npz --output absent/m.pte", "folder is missing"),
         ("m.pte data.npz --checkpoint m.trained.pte", "different files"),

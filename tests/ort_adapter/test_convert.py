@@ -32,8 +32,24 @@ def test_what_cannot_cross_is_said(tmp_path, capsys):
     firmstep.AdamW([np.ones(2, np.float32)]).save(ours)
     assert main(["convert", ours, str(tmp_path / "run.ckpt")]) == 0
     assert "does not store the hyperparameters" in capsys.readouterr().out
-    assert main(["convert", str(FILES / "nominal.ckpt"), ours]) == 1
+    assert main(["convert", str(FILES / "nominal.ckpt"), ours, "--force"]) == 1
     assert "nominal" in capsys.readouterr().err
+
+
+def test_out_and_its_data_are_as_private_as_in(tmp_path, monkeypatch):
+    monkeypatch.setattr(firmstep.ort._save, "_MAX_INLINE_BYTES", 0)
+    firmstep.SGD([np.ones(2, np.float32)]).save(ours := tmp_path / "run.fstep")
+    ours.chmod(0o600)
+    assert main(["convert", str(ours), str(tmp_path / "run.ckpt")]) == 0
+    assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o600] * 3
+
+
+def test_only_force_replaces_a_torch_file_that_is_named_like_its_checkpoints(tmp_path):
+    (theirs := tmp_path / "last.ckpt").write_bytes(archive := b"PK\3\4 from torch.save")
+    command = ["convert", str(FILES / "initial.ckpt"), str(theirs), "--to", "ort"]
+    assert (main(command), theirs.read_bytes()) == (1, archive)
+    assert main([*command, "--force"]) == 0
+    np.testing.assert_equal(contents(theirs), contents(FILES / "initial.ckpt"))
 
 
 def test_half_precision_weights_become_its_checkpoint(tmp_path, capsys):

@@ -140,6 +140,21 @@ def test_a_cut_between_the_two_files_leaves_the_old_checkpoint_or_the_new(tmp_pa
         assert_same(checkpoint, new)
 
 
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("last.ckpt", b"PK\3\4 from torch.save", "is a zip archive"),
+        ("last.ckpt", b"notes", "an unknown kind"),
+        ("last.ckpt.data", b"another program's", "belongs to no checkpoint"),
+    ],
+)
+def test_a_file_of_another_kind_is_not_replaced(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(firmstep.InvalidArgument, match=message):
+        ort.save_checkpoint(Checkpoint(), tmp_path / "last.ckpt", external_data=True)
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [data]
+
+
 def test_two_saves_cannot_mix_their_pairs_of_files(tmp_path, monkeypatch):
     one, other = (ort.load_checkpoint(FILES / f"step5_{n}.ckpt") for n in ("adamw_clip", "frozen"))
 

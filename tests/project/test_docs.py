@@ -1,5 +1,6 @@
 """The manual's samples run, and its other commands and its links name things that exist."""
 
+import json
 import os
 import re
 import shlex
@@ -35,8 +36,10 @@ def readers_folder(tmp_path):
         (tmp_path / name).symlink_to(ROOT / name)
     layers = {"hidden.weight": (64, 64), "hidden.bias": 64, "output.weight": (10, 64)}
     save_file(zeros(layers), tmp_path / "model.safetensors")
-    for shard, name in enumerate(("q.weight", "q.lora_A.weight")):
-        save_file(zeros({name: (8, 64)}), tmp_path / f"model-{shard}.safetensors")
+    shards = {"q.weight": "model-0.safetensors", "q.lora_A.weight": "model-1.safetensors"}
+    for name, shard in shards.items():
+        save_file(zeros({name: (8, 64)}), tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     norm = zeros({"bn.weight": 8, "bn.running_mean": 8})
     tensors = list(map(onnx.numpy_helper.from_array, norm.values(), norm))
     graph = onnx.helper.make_graph([], "resnet", [], [], tensors)

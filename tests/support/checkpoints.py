@@ -1,7 +1,9 @@
 """Optimizers to save, and an independent reading of docs/checkpoint-format.md to edit files by."""
 
+import json
 import struct
 import zlib
+from pathlib import Path
 
 import numpy as np
 
@@ -29,6 +31,12 @@ def trained(kind="adamw", steps=3, seed=0, shapes=SHAPES, **keywords):
 
 def outcome(opt):
     return bits(opt), [group.settings for group in opt.groups], opt.max_grad_norm
+
+
+def write_safetensors(path, header, data=b""):
+    """`header` is a dict, or the text itself."""
+    text = (header if isinstance(header, str) else json.dumps(header)).encode()
+    Path(path).write_bytes(struct.pack("<Q", len(text)) + text + data)
 
 
 def sections(data):

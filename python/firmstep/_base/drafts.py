@@ -14,6 +14,7 @@ import time
 import weakref
 import zlib
 from collections.abc import Iterator
+from functools import partial
 from typing import BinaryIO
 
 _SUFFIX = ".tmp"
@@ -50,7 +51,7 @@ class Draft:
         """The open draft. Unless it is published, it is removed when the block ends."""
         try:
             while True:
-                with open(self._path, "xb", opener=lambda *args: os.open(*args, mode)) as file:
+                with open(self._path, "xb", opener=partial(os.open, mode=mode)) as file:
                     with contextlib.suppress(OSError):  # some file systems have no locks
                         fcntl.flock(file, fcntl.LOCK_EX)
                     if os.path.exists(self._path):  # until locked, it looked abandoned to others

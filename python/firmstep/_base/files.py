@@ -16,20 +16,6 @@ FilePath = str | os.PathLike[str]
 _allowed_mode = ContextVar("allowed_mode", default=0o7777)
 
 _LFS_POINTER = b"version https://git-lfs"
-_MISTAKES = {
-    b"PK\3\4": "a zip archive, as from torch.save or numpy.savez, and neither a checkpoint nor "
-    "safetensors; save its tensors with the safetensors library",
-    b"\x1f\x8b\x08": "compressed with gzip; unpack it first",
-    b"<!DOCTYPE html": "a web page; download the raw file",
-    b"<!doctype html": "a web page; download the raw file",
-}
-OPENING_BYTES = max(map(len, _MISTAKES))
-
-
-def mistaken_file(opening: bytes) -> str | None:
-    """What a file is instead of a model or a checkpoint, if its first bytes tell."""
-    known = (what for start, what in _MISTAKES.items() if opening.startswith(start))
-    return next(known, None) if opening else "empty"
 
 
 def expand(path: FilePath) -> str:

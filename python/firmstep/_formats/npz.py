@@ -9,7 +9,7 @@ import numpy as np
 from .._base.data import as_numbers
 from .._base.errors import InvalidArgument, InvalidExternalData
 from .._base.files import reading
-from .._base.tensors import Array
+from .._base.tensors import Array, format_name
 
 _DAMAGE = ValueError, EOFError, RuntimeError, tokenize.TokenError, zipfile.BadZipFile, zlib.error
 
@@ -40,11 +40,11 @@ def _read(path: str, names: list[str] | None, count: int) -> dict[str, Array]:
             raise InvalidExternalData(f"{path} is not a .npz from numpy.savez: it has no arrays")
         names = names or archive.files
         if missing := [name for name in names if name not in archive.files]:
-            raise InvalidArgument(f"{path} has no {missing[0]!r}, only {', '.join(archive.files)}")
+            raise InvalidArgument(f"{path} has no {missing[0]!r}, only {_listed(archive.files)}")
         if len(names) != count:
             advice = "choose with --inputs" if len(archive) >= count else "save an array for each"
             raise InvalidArgument(
-                f"the model takes {count} inputs, but {path} gives {', '.join(names)}; {advice}"
+                f"the model takes {count} inputs, but {path} gives {_listed(names)}; {advice}"
             )
         arrays = {}
         for name in names:
@@ -58,6 +58,10 @@ def _read(path: str, names: list[str] | None, count: int) -> dict[str, Array]:
                 ) from None
             arrays[name] = as_numbers(array, f"{name!r} in {path}")
     return arrays
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(map(format_name, names))
 
 
 def _fits(array: Array, shape: tuple[int, ...]) -> bool:

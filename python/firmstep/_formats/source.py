@@ -14,6 +14,7 @@ import numpy as np
 from .._base.errors import InvalidExternalData
 from .._base.files import FilePath, expand, reading
 from .._base.tensors import Array, placeholder
+from .kinds import OPENING_BYTES, Kind, kind_of
 
 MAX_FILE_BYTES = 2**31 - 1
 """The limit of both FlatBuffers and protobuf."""
@@ -33,6 +34,9 @@ class Source:
 
     def allow_rereads(self, times: int) -> None:
         self._allowance = times * self.size
+
+    def kind(self) -> Kind | None:
+        return kind_of(self.peek(0, min(OPENING_BYTES, self.size)))
 
     def peek(self, offset: int, count: int) -> bytes:
         """A few bytes, which are not counted."""

@@ -77,7 +77,8 @@ class Live(NamedTuple):
             self.handle.follow_torch()
             origin: Reader | Records
             if weights_only and safetensors.is_plain(Source(file)):
-                origin = Records(safetensors.weights_for(file.name, self.handle.params), file.name)
+                weights = safetensors.weights_for(file.name, self.handle.params, self.frozen)
+                origin = Records(weights, file.name)
             else:
                 origin = Reader(Medium.of_file(file))
                 if convert_state and not weights_only and origin.state_dtype != state_dtype:

@@ -10,14 +10,22 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from .. import Error, __version__
+from ._output import escaped
 
 _COMMANDS: list[str] = ["plan", "inspect", "convert", "train"]
+_EXTRAS = {"onnx": "onnx", "google": "onnx", "flatbuffers": "ort"}  # by module; else `executorch`
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))  # it may repeat the name of a file
 
 
 def _parser(names: list[str]) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="firmstep", description="Train inside a memory budget.")
+    parser = _Parser(prog="firmstep", description="Train inside a memory budget.")
     parser.add_argument("--version", action="version", version=f"firmstep {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name in names:
@@ -42,16 +50,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser(chosen or _COMMANDS).parse_args(words)
     try:
         data, text = args.run(args)
-    except (Error, OSError, ModuleNotFoundError) as error:
-        message = str(error)
+    except (Error, OSError, MemoryError, ModuleNotFoundError) as error:
+        message = str(error) or "out of memory"
         if isinstance(error, ModuleNotFoundError):
-            extra = "ort" if error.name == "flatbuffers" else "executorch"
+            extra = _EXTRAS.get(str(error.name).partition(".")[0], "executorch")
             message += f"; install firmstep's `{extra}` extra"
-        print(f"firmstep: {message}", file=sys.stderr)
+        print(f"firmstep: {escaped(message)}", file=sys.stderr)
         if args.json:
             _print(json.dumps({"error": type(error).__name__, "message": message}))
         return 1
     except KeyboardInterrupt:
         return 130
-    _print(json.dumps(data, indent=2) if args.json else text)
+    lines = map(escaped, text.split("\n"))
+    _print(json.dumps(data, indent=2) if args.json else "\n".join(lines))
     return 0

@@ -1,21 +1,20 @@
 """Convert between firmstep checkpoints, ONNX Runtime's, and plain safetensors weights."""
 
 import argparse
-import contextlib
 import os
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from .._base.errors import InvalidArgument, InvalidExternalData
-from .._base.files import expand
+from .._base.errors import InvalidArgument
+from .._base.files import as_private_as, expand
 from .._base.tensors import dtype_name, format_name
 from .._formats.checkpoint.model import Checkpoint
-from .._formats.safetensors import widen
-from .._formats.source import opened
+from .._formats.safetensors import RENAMED_FORMAT, names_no_framework, widen
 from .._settings import CODECS
-from ._formats import FORMATS, format_of, recognise
+from ._formats import FORMATS, format_of
+from ._output import escaped, refuse_to_replace
 
 _BY_EXTENSION = {".safetensors": "safetensors", ".ckpt": "ort", ".ort": "ort"}
 _FOREIGN = {".onnx", ".pte", ".pt", ".pth", ".npz", ".gguf"}
@@ -34,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--state-dtype", choices=CODECS, help="round or widen the moments")
     parser.add_argument("--weights-only", action="store_true", help="leave the optimizer out")
     parser.add_argument("--float32", action="store_true", help="widen 16-bit floats, to train them")
+    parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
 
 
 def _default_target(source: str, output: str) -> str:
@@ -56,14 +56,8 @@ def _target(args: argparse.Namespace, source: str) -> str:
         raise InvalidArgument(
             f"IN and OUT are the same file, {args.output}; only --state-dtype works in place"
         )
-    if not args.to and os.path.isfile(output):
-        # Such as the second shard that a shell pattern matches. A Git LFS pointer has no format.
-        with contextlib.suppress(InvalidExternalData), opened(output) as old:
-            if (kind := recognise(old)) not in (None, target):
-                raise InvalidArgument(
-                    f"{args.output} exists, and is of another format ({kind}); "
-                    f"give --to {target} to replace it"
-                )
+    if not (in_place or args.force):
+        refuse_to_replace(output)
     return str(target)
 
 
@@ -85,6 +79,8 @@ def _notes(checkpoint: Checkpoint, source: str, target: str) -> Iterator[str]:
         yield "plain weights do not record which tensors are frozen"
     if target == "safetensors" and not all(type(v) is str for v in checkpoint.properties.values()):
         yield "the properties become text"
+    if target == "safetensors" and names_no_framework(checkpoint.properties):
+        yield f"loaders reserve the property 'format', so it becomes {RENAMED_FORMAT!r}"
 
 
 def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
@@ -92,7 +88,7 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     target = _target(args, source)
     weights_only = args.weights_only or target == "safetensors"
     notes = []
-    with warnings.catch_warnings(record=True) as losses:
+    with as_private_as(args.input), warnings.catch_warnings(record=True) as losses:
         warnings.simplefilter("always")
         checkpoint = (FORMATS[source].weights if weights_only else FORMATS[source].load)(args.input)
         if checkpoint.groups and weights_only:
@@ -107,4 +103,6 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     data = {"input": args.input, "output": args.output, "from": source, "to": target}
     ends = (args.input, source), (args.output, target)
     line = " -> ".join(f"{format_name(path)} ({FORMATS[kind].title})" for path, kind in ends)
-    return {**data, "notes": notes}, "\n".join([line, *(f"note: {note}" for note in notes)])
+    return {**data, "notes": notes}, "\n".join(
+        [line, *(f"note: {escaped(note)}" for note in notes)]
+    )

@@ -16,7 +16,7 @@ from ._shapes import Entry, read_shapes
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="+", help="a safetensors, ONNX or checkpoint file, or all of its shards")
+    add("model", nargs="+", help="a safetensors, ONNX or checkpoint file; shards, or their index")
     add("--budget", metavar="SIZE", help="such as 64MiB")
     patterns: dict[str, Any] = {"metavar": "PATTERN", "action": "append", "default": []}
     add("--train", **patterns, help="train only the names that match, such as '*lora_*'")

@@ -1,6 +1,8 @@
 """Train an ExecuTorch program on the arrays in a .npz file."""
 
 import argparse
+import contextlib
+import io
 import math
 import os
 import sys
@@ -10,14 +12,16 @@ from typing import Any
 
 from .._base.arguments import at_least
 from .._base.errors import AccessFailed, InvalidArgument, NonFiniteGradient
-from .._base.files import expand, reading
+from .._base.files import as_private_as, expand, reading
 from .._formats.checkpoint.reading import outline_checkpoint
+from .._formats.kinds import PTD, PTE, check_replaceable
 from .._formats.npz import read_inputs
 from .._optimizer.algorithms import SGD, Adam, AdamW
 from .._optimizer.optimizer import Optimizer
 from .._schedules import ConstantSchedule, CosineSchedule, LinearSchedule
 from .._session.session import Session
 from .._settings import CODECS
+from ._output import escaped, refuse_to_replace
 
 _OPTIMIZERS: dict[str, type[Adam | AdamW | SGD]] = {"adam": Adam, "adamw": AdamW, "sgd": SGD}
 _SCHEDULES = {"constant": ConstantSchedule, "linear": LinearSchedule, "cosine": CosineSchedule}
@@ -30,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--inputs", nargs="+", metavar="NAME", help="the arrays to use (default: all)")
     add("--weights", metavar="FILE.ptd", help="the model's weights, if they are kept apart")
     add("--output", metavar="FILE", help="default: NAME.trained.pte or .ptd, beside the weights")
+    add("--force", action="store_true", help="replace the output if it exists")
     add("--checkpoint", metavar="FILE", help="saved as training goes, and resumed if it exists")
     add("--checkpoint-every", type=int, metavar="STEPS", help="default: every 30 seconds")
     add("--budget", help="a cap on the optimizer's memory, such as 64KiB")
@@ -61,6 +66,11 @@ def _output_path(args: argparse.Namespace, suffix: str) -> Path:
         raise AccessFailed(f"cannot write {output}: its folder is missing or read-only")
     if output.exists() and not os.access(output, os.W_OK):
         raise AccessFailed(f"cannot write {output}: it is read-only")
+    check_replaceable(output, PTD if suffix == ".ptd" else PTE)
+    # A run that goes on may replace its own result, which has the size of the file it came from.
+    own = output.exists() and output.stat().st_size == source.stat().st_size
+    if not (args.force or (own and _saved_steps(args.checkpoint))):
+        refuse_to_replace(str(output))
     return output
 
 
@@ -95,17 +105,32 @@ def _optimizer(args: argparse.Namespace, parameters: Any, batches: int) -> Optim
     return _OPTIMIZERS[args.optimizer](parameters, schedule=schedule, **settings)
 
 
-def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+def _load(args: argparse.Namespace) -> Any:
     from ..executorch import Module  # takes a second, and is an optional extra
 
-    module = Module(args.model, args.weights)
+    log = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(log):
+            return Module(args.model, args.weights)
+    finally:  # ExecuTorch logs the names that it cannot find, just as the file has them
+        for line in log.getvalue().splitlines():
+            print(escaped(line), file=sys.stderr)
+
+
+def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    module = _load(args)
+    with as_private_as(*filter(None, (args.model, args.weights))):
+        return _train(args, module)
+
+
+def _train(args: argparse.Namespace, module: Any) -> tuple[dict[str, Any], str]:
     output = _output_path(args, module.weights_suffix)
     if not module.batch_size:
         raise InvalidArgument(f"the inputs of {args.model} do not start with one batch size")
     names, data = read_inputs(args.data, args.inputs, module.input_shapes)
     optimizer = _optimizer(args, module.parameters, len(data[0]) // module.batch_size)
     session = Session(module, optimizer, accumulate=args.accumulate)
-    print(f"inputs: {', '.join(names)}\n{session.footprint}", file=sys.stderr)
+    print(f"inputs: {escaped(', '.join(names))}\n{session.footprint}", file=sys.stderr)
     resumed = _saved_steps(args.checkpoint)
     losses = session.fit(
         *data,
@@ -138,4 +163,4 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
         lines.append(f"resumed from {args.checkpoint} at step {resumed:,}")
     if skipped:
         lines.append(f"skipped {skipped:,} steps whose gradients were not finite")
-    return result, "\n".join([*lines, f"wrote {output} after {steps:,} steps"])
+    return result, "\n".join(map(escaped, [*lines, f"wrote {output} after {steps:,} steps"]))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .._base.errors import Error, InvalidArgument
 from .._base.files import FilePath, expand, replacing
+from .._formats.kinds import PTD, PTE, check_replaceable
 from .._tracing.capture import capture, evaluating, example_batch, updated_buffers
 from .._tracing.guard import guarded_forward
 from .._tracing.layers import refusal
@@ -43,6 +44,9 @@ def export(
     """
     if data is not None and Path(expand(data)).resolve() == Path(expand(path)).resolve():
         raise InvalidArgument(f"the program and its data cannot both go in {path}")
+    check_replaceable(path, PTE)
+    if data is not None:
+        check_replaceable(data, PTD)
     batch = example_batch(example_inputs)
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.filterwarnings("ignore", _NOISE)

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._base.data import as_input_of, as_numbers
 from .._base.errors import InvalidArgument, InvalidExternalData
 from .._base.files import FilePath, expand, reading, replacing
+from .._formats.kinds import PTD, PTE, check_replaceable
 from ._facts import places_in_ptd, places_in_pte, read_facts
 from ._names import BUFFER_NAMES, EVALUATE, FIRST_GRADIENT, PARAMETER_NAMES, TRAIN
 from ._random import COUNTER
@@ -173,6 +174,7 @@ class Module:
             )
         weights, ptd = {**self.parameters, **self.buffers}, self._ptd if self._external else None
         places = self._places(weights, ptd)
+        check_replaceable(path, PTD if self._external else PTE)
         with replacing(path) as file:
             if weights.keys() <= places.keys():
                 file.write(ptd or self._pte)

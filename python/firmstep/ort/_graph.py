@@ -1,10 +1,11 @@
 """Reads graphs, in ONNX's format (.onnx) or ONNX Runtime's own (.ort)."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .._formats.flatbuffer import Table, identifier, root
-from .._formats.source import MAX_FILE_BYTES, Malformed, Source
+from .._formats.onnx import read_model
+from .._formats.source import Malformed, Source
 
 _FLOAT, _INT, _STRING = 1, 2, 3  # attribute types, the same in both formats
 _MAX_ITEMS = 10_000_000
@@ -28,6 +29,8 @@ class Input(NamedTuple):
 class Graph(NamedTuple):
     nodes: list[Node]
     inputs: dict[str, Input]
+    shapes: dict[str, tuple[int | None, ...] | None]
+    """Of the other values, as far as the graph records them."""
     data_files: set[str]
     """Where its tensors' external data lies, relative to the graph's folder."""
 
@@ -38,26 +41,27 @@ def trained_inputs(inputs: Collection[str]) -> list[str]:
 
 
 def read_graph(source: Source) -> Graph:
-    return _read_ort(source) if identifier(source) == b"ORTM" else _read_onnx(source)
+    return _read_ort(source) if identifier(source) == b"ORTM" else _onnx_graph(read_model(source))
 
 
-def _read_onnx(source: Source) -> Graph:
-    # Imported here because they are slow to load, and checkpoints do without them.
-    from google.protobuf.message import DecodeError
-    from onnx import ModelProto
-
-    if source.size > MAX_FILE_BYTES:
-        raise Malformed(f"has {source.size:,} bytes, but an ONNX model ends at 2 GiB")
-    try:
-        model = ModelProto.FromString(source.read(0, source.size))
-    except DecodeError:
-        raise Malformed("is not an ONNX model, or is damaged") from None
+def onnx_inputs(model: Any) -> dict[str, Input]:
     inputs = {each.name: _onnx_input(each.type.tensor_type) for each in model.graph.input}
+    _check_names(inputs)
+    return inputs
+
+
+def _onnx_graph(model: Any) -> Graph:
     nodes = list(map(_onnx_node, model.graph.node))
-    # Where a string is not UTF-8, protobuf gives its bytes.
-    if any(isinstance(name, bytes) for name in (*inputs, *(node.op_type for node in nodes))):
+    _check_names(node.op_type for node in nodes)
+    values = *model.graph.value_info, *model.graph.output
+    shapes = {each.name: _onnx_input(each.type.tensor_type).shape for each in values}
+    return Graph(nodes, onnx_inputs(model), shapes, set(_data_files(model)))
+
+
+def _check_names(names: Iterable[str | bytes]) -> None:
+    """Where a string is not UTF-8, protobuf gives its bytes."""
+    if any(isinstance(name, bytes) for name in names):
         raise Malformed("is damaged: the name of an input or an operator is not UTF-8")
-    return Graph(nodes, inputs, set(_data_files(model)))
 
 
 def _onnx_node(node: Any) -> Node:
@@ -92,13 +96,9 @@ def _read_ort(source: Source) -> Graph:
     if graph is None:
         raise Malformed("holds no graph")
     nodes = list(map(_ort_node, graph.tables(2, "nodes", _MAX_ITEMS)))
-    values = {each.text(0): each for each in graph.tables(1, "values", _MAX_ITEMS)}
-    inputs = {
-        name: _ort_input(values[name])
-        for name in graph.texts(5, "inputs", _MAX_ITEMS)
-        if name in values
-    }
-    return Graph(nodes, inputs, set())
+    values = {each.text(0): _ort_input(each) for each in graph.tables(1, "values", _MAX_ITEMS)}
+    inputs = {name: values[name] for name in graph.texts(5, "inputs", _MAX_ITEMS) if name in values}
+    return Graph(nodes, inputs, {name: value.shape for name, value in values.items()}, set())
 
 
 def _ort_node(node: Table) -> Node:

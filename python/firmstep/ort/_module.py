@@ -14,9 +14,11 @@ from .._base.errors import InvalidArgument, InvalidExternalData
 from .._base.files import FilePath, expand, replacing
 from .._base.tensors import Array, as_array
 from .._formats.checkpoint.model import Checkpoint, Parameters
+from .._formats.kinds import ONNX, check_replaceable
 from .._formats.source import check_beside, opened
 from . import _schema as schema
 from ._graph import Graph, Input, read_graph, trained_inputs
+from ._labels import label_inputs
 from ._load import load_checkpoint
 from ._save import save_checkpoint
 
@@ -66,6 +68,7 @@ class Module:
         self.buffers = MappingProxyType({k: v for k, v in self.frozen.items() if k in statistics})
         self.outputs: tuple[Array, ...] = ()
         self._inputs = {name: graph.inputs[name] for name in self._engine.input_names()}
+        self._labels = [each for each in label_inputs(graph) if each.name in self._inputs]
 
     def _start(self, checkpoint: Checkpoint, session_options: Any) -> Any:
         try:
@@ -107,6 +110,10 @@ class Module:
         """Atomically writes an ONNX model of the named outputs, with the current weights."""
         self._need_eval_model("export_for_inference")
         path, names = expand(path), [outputs] if isinstance(outputs, str) else list(outputs)
+        graphs = filter(None, (self._path, self._eval_path))
+        if os.path.realpath(path) in map(os.path.realpath, graphs):
+            raise InvalidArgument(f"cannot export to {path}: it is one of this module's own graphs")
+        check_replaceable(path, ONNX)
         if not self._external:
             with replacing(path) as file, tempfile.NamedTemporaryFile() as draft:
                 self._export(draft.name, names)
@@ -136,6 +143,8 @@ class Module:
                 f"not {len(batch)}"
             )
         arrays = list(map(_as_input, self._inputs, self._inputs.values(), batch))
+        for labels in self._labels:
+            labels.check(arrays[list(self._inputs).index(labels.name)])
         try:
             outputs = self._engine.train(training)(*arrays)
         except RuntimeError as cause:

@@ -12,6 +12,7 @@ from .._base.errors import InvalidArgument
 from .._base.files import FilePath, expand, replacing
 from .._base.tensors import Array
 from .._formats.checkpoint.model import Checkpoint, GroupRecord, Property
+from .._formats.kinds import ORT_CHECKPOINT, check_replaceable
 from .._formats.source import check_beside
 from . import _schema as schema
 from ._fit import DataLossWarning, fit
@@ -29,17 +30,30 @@ def save_checkpoint(checkpoint: Checkpoint, path: FilePath, *, external_data: bo
     its optimizer could not go on with, such as amsgrad, is an error, and nothing is written.
     Tensors go to the file `path + ".data"` if `external_data` is set or they pass 1800 MiB.
     """
-    path = expand(path)
+    save(checkpoint, expand(path), external_data=external_data)
+
+
+def save(
+    checkpoint: Checkpoint, path: str, *, external_data: bool = False, force: bool = False
+) -> None:
+    """`force` replaces a file of any kind."""
     fitted, lost = fit(checkpoint)
+    if not force:
+        check_replaceable(path, ORT_CHECKPOINT)
     if lost:
         message = f"{path}: an ONNX Runtime checkpoint does not store {'; nor '.join(lost)}"
-        warnings.warn(message, DataLossWarning, stacklevel=2)
+        warnings.warn(message, DataLossWarning, stacklevel=3)
     inline = Layout(fitted, external=False) if _fits_inline(fitted) else None
     if inline and not external_data:
         _replace(path, inline)
         return
     data = path + schema.DATA_SUFFIX
     check_beside(path, data)
+    if os.path.exists(data) and not (force or os.path.exists(path)):
+        raise InvalidArgument(
+            f"{data} belongs to no checkpoint, and would be lost; "
+            "save under another name, or remove it first"
+        )
     if os.path.exists(path) and os.path.exists(data):
         # Two files cannot be replaced as one, so a checkpoint that needs no second stands in.
         if not inline:

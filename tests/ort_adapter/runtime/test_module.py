@@ -2,6 +2,7 @@
 
 import gc
 import resource
+import shutil
 
 import numpy as np
 import onnx
@@ -117,6 +118,8 @@ def test_batches_as_people_have_them(module, batch):
         ((X, Y / 2), "input 'labels' is int64, which cannot hold"),
         (([[1], [2, 3]], Y), "input 'x' must be an array of numbers"),
         ((X, np.full(Y.shape, 2**64 - 1, np.uint64)), "input 'labels' is int64, which cannot hold"),
+        ((X[:2], [0, 3]), "input 'labels' holds 3 in row 1, but the loss takes labels from 0 to 2"),
+        ((X[:2], [-100, 0]), "input 'labels' holds -100 in row 0"),
         ((X[:0], Y[:0]), "empty batch"),
         ((X, Y[:3]), "shape of logit and label does not match"),
     ],
@@ -126,6 +129,13 @@ def test_a_bad_batch_is_refused_and_leaves_no_trace(module, batch, message):
     with pytest.raises(firmstep.InvalidArgument, match=message):
         module.forward_backward(*batch)
     assert_close(module.forward_backward(X, Y)[1], TRACE.tensors("grad", 0))
+
+
+def test_a_row_whose_label_is_minus_one_is_left_out(module):
+    loss, gradients = module.forward_backward(X[:-1], Y[:-1])
+    gradients = {name: value.copy() for name, value in gradients.items()}
+    assert module.forward_backward(X, [*Y[:-1], -1])[0] == pytest.approx(loss)
+    assert_close(module.gradients, gradients)
 
 
 def test_weights_and_graphs_that_do_not_belong_together():
@@ -185,6 +195,15 @@ def test_a_failed_export_leaves_the_old_model(module, tmp_path):
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [old]
 
 
+def test_an_export_replaces_neither_its_own_graphs_nor_another_kind_of_file(tmp_path):
+    graph, weights = shutil.copy(EVAL, tmp_path), shutil.copy(INITIAL, tmp_path)
+    module = ort.Module(TRAINING, weights, graph)
+    for path, message in ((graph, "own graphs"), (weights, "is an ONNX Runtime checkpoint")):
+        with pytest.raises(firmstep.InvalidArgument, match=message):
+            module.export_for_inference(path, ["out"])
+    assert all(path.read_bytes() == (FILES / path.name).read_bytes() for path in tmp_path.iterdir())
+
+
 def test_a_model_with_external_data_is_exported_only_under_a_new_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ort._save, "_MAX_INLINE_BYTES", 0)
@@ -211,6 +230,26 @@ def test_artifacts_in_the_ort_format(tmp_path, monkeypatch):
     assert module.batch_size == 2
     assert firmstep.Session(module, opt).train_step(ones, ones) == 1
     assert module.evaluate(ones, ones) == 0.25
+
+
+@pytest.mark.parametrize("suffix", ["onnx", "ort"])
+def test_labels_are_checked_through_a_reshape_and_with_the_graphs_ignore_index(
+    tmp_path, monkeypatch, suffix
+):
+    monkeypatch.chdir(tmp_path)
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 17]>
+        net (float[n, 2] x, int64[n, 1] y) => (float loss)
+        <float[2] w = {1, 1}, int64[1] flat = {-1}> {
+            scores = Mul(x, w)
+            labels = Reshape(y, flat)
+            loss, logs = SoftmaxCrossEntropyLoss<ignore_index = -100>(scores, labels)
+        }""")
+    artifacts.generate_artifacts(model, ["w"], ort_format=suffix == "ort")
+    module, x = ort.Module(f"training_model.{suffix}", "checkpoint"), np.ones((2, 2))
+    assert module.forward_backward(x, [[1], [-100]])[0] == pytest.approx(np.log(2))
+    for label in (-1, 2):
+        with pytest.raises(firmstep.InvalidArgument, match=f"'y' holds {label} in row 1"):
+            module.forward_backward(x, [[1], [label]])
 
 
 def test_running_statistics_are_the_buffers(tmp_path, monkeypatch):

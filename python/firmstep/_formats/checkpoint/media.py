@@ -12,6 +12,7 @@ from ..._base.errors import Error, InvalidExternalData, MemoryAllocationFailed, 
 from ..._base.files import FilePath, replacing
 from ..._base.tensors import Array
 from ...lowlevel import ffi, lib
+from ..kinds import CHECKPOINT, check_replaceable
 
 _BUFFER = 512 << 10  # stays in the cache between a read and its checksum
 THE_FILE = "the checkpoint"  # the core's name for it
@@ -105,7 +106,10 @@ def new_file(path: FilePath, size: int) -> Iterator[Medium]:
         yield Medium.of_file(file, sys.maxsize)  # another thread may add a group meanwhile
 
 
-def save_to_file(save: Save, path: FilePath) -> None:
+def save_to_file(save: Save, path: FilePath, *, force: bool = False) -> None:
+    """`force` replaces a file of any kind."""
+    if not force:
+        check_replaceable(path, CHECKPOINT)
     with new_file(path, _measure(save)) as medium:
         save(medium.cdata, ffi.NULL)
 

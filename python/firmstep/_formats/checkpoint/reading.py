@@ -7,10 +7,11 @@ import numpy as np
 
 from ..._base.arguments import key_of
 from ..._base.errors import InvalidArgument, InvalidExternalData
-from ..._base.files import OPENING_BYTES, FilePath, mistaken_file, reading
+from ..._base.files import FilePath, reading
 from ..._base.tensors import DTYPES, Array, placeholder
 from ..._settings import ALGORITHMS, CODECS, read_setting
 from ...lowlevel import ffi, lib
+from ..kinds import OPENING_BYTES, WEIGHT_FILES, kind_of
 from .extras import property_value
 from .media import Medium, allocate, call, refusal
 from .model import ALGORITHM_IDS, STATE_DTYPES, Checkpoint, GroupRecord
@@ -68,8 +69,8 @@ class Reader:
             call(lib.fstep_open_checkpoint, self.cdata, medium.cdata, name=self.name)
         except InvalidExternalData:
             opening = medium.read(0, np.uint8, (min(OPENING_BYTES, medium.cdata.size),))
-            if what := mistaken_file(opening.tobytes()):
-                raise InvalidExternalData(f"{self.name} is {what}") from None
+            if (kind := kind_of(opening.tobytes())) and kind not in WEIGHT_FILES:
+                raise InvalidExternalData(f"{self.name} is {kind}") from None
             raise
         if extra := medium.cdata.size - self.cdata.size:
             raise medium.damaged(f"it has {extra:,} bytes after its end")
