@@ -1,6 +1,7 @@
 """Compiles runtime/ into firmstep._ffi: as Hatchling's build hook, or in place when run."""
 
 import shutil
+import sys
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -15,6 +16,11 @@ HEADERS = [RUNTIME / "include/firmstep.h", *sorted(RUNTIME.glob("host/firmstep_*
 
 # Fused multiply-add would change the last bit on some CPUs and not on others.
 FLAGS = ["-std=c11", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
+
+# One build then serves every later Python. Free-threaded ones, and PyPy, have no stable ABI.
+STABLE_ABI = sys.implementation.name == "cpython" and not sysconfig.get_config_var(
+    "Py_GIL_DISABLED"
+)
 
 
 def declarations(header: Path) -> str:
@@ -34,11 +40,11 @@ def build() -> Path:
         libraries=["m"],
         extra_compile_args=[*FLAGS, "-pthread"],
         extra_link_args=["-pthread"],
-        py_limited_api=True,
+        py_limited_api=STABLE_ABI,
     )
     with tempfile.TemporaryDirectory() as scratch:
         built = Path(ffi.compile(tmpdir=scratch))
-        target = ROOT / "python/firmstep/_ffi.abi3.so"
+        target = ROOT / "python/firmstep" / ("_ffi.abi3.so" if STABLE_ABI else built.name)
         target.unlink(missing_ok=True)  # a running process may have the old file mapped
         shutil.copy(built, target)
     return target
@@ -46,12 +52,15 @@ def build() -> Path:
 
 class ExtensionHook(BuildHookInterface[Any]):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data["artifacts"].append(build().relative_to(ROOT).as_posix())
         if version != "editable":  # for firmstep.runtime_path()
             build_data["force_include"][str(RUNTIME)] = "firmstep/runtime"
         build_data["pure_python"] = False
-        build_data["tag"] = f"cp310-abi3-{platform}"
+        if STABLE_ABI:
+            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data["tag"] = f"cp310-abi3-{platform}"
+        else:
+            build_data["infer_tag"] = True
 
 
 if __name__ == "__main__":
