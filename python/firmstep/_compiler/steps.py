@@ -1,0 +1,159 @@
+"""Kernel calls on buffers: what a graph becomes, and what the later passes rearrange."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from .._base.tensors import Array
+from .shapes import Ints, Rows, Shape, elements, full, memory_order, rows_first
+
+
+@dataclass(eq=False)
+class Buffer:
+    """`region` is "work", "state", "constant", "input", "output" or "noise"."""
+
+    size: int
+    region: str = "work"
+    dtype: str = "float32"
+    number: int = 0  # of an input, or of a stream of noise
+    values: Array | None = None  # of a constant, in the order of its memory
+    layer: str = ""
+
+
+class Access(NamedTuple):
+    """Where each point of a shape lies in a buffer, in elements."""
+
+    buffer: Buffer
+    offset: int
+    strides: Ints
+
+    def along(self, axes: Sequence[int | None]) -> "Access":
+        """For other loops. None is an axis on which it stays put."""
+        return self._replace(strides=tuple(0 if a is None else self.strides[a] for a in axes))
+
+
+class Apply(NamedTuple):
+    """An elementwise function whose result is not stored."""
+
+    function: str
+    arguments: tuple["Expression", ...]
+
+
+Expression = Access | Apply
+
+
+def parts(expression: Expression) -> Iterator[Expression]:
+    """Arguments come before the functions that use them."""
+    if isinstance(expression, Apply):
+        for argument in expression.arguments:
+            yield from parts(argument)
+    yield expression
+
+
+def accesses(expression: Expression) -> list[Access]:
+    return [part for part in dict.fromkeys(parts(expression)) if isinstance(part, Access)]
+
+
+def redirect(expression: Expression, change: Callable[[Access], Access]) -> Expression:
+    if isinstance(expression, Access):
+        return change(expression)
+    return Apply(expression.function, tuple(redirect(a, change) for a in expression.arguments))
+
+
+def covers(access: Access, shape: Shape) -> bool:
+    """It moves along every axis, and so is no broadcast."""
+    return all(stride or size == 1 for stride, size in zip(access.strides, shape, strict=True))
+
+
+def natural_order(shape: Shape, expression: Expression) -> Ints:
+    """The loops that walk an expression's operands as they lie in memory."""
+    whole = [a for a in accesses(expression) if covers(a, shape) and a.buffer.region != "noise"]
+    whole.sort(key=lambda access: access.buffer.region != "work")
+    return memory_order(shape, whole[0].strides) if whole else rows_first(shape, range(len(shape)))
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One call of a kernel: loops over `shape`, the slowest first.
+
+    A "map" writes each input expression to its output, in that output's mode: "store", "sum" or
+    "max". The inputs of other kernels are plain accesses. docs/program-format.md describes each.
+    """
+
+    kernel: str
+    shape: Shape
+    outputs: tuple[Access, ...]
+    inputs: tuple[Expression, ...]
+    modes: tuple[str, ...] = ()
+    layer: str = ""
+    repeats: bool = False  # it recomputes what an earlier step did
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        return list(dict.fromkeys(a for value in self.inputs for a in accesses(value)))
+
+    @cached_property
+    def operands(self) -> list[Access]:
+        return [*self.outputs, *self.reads]
+
+    def redirected(self, change: Callable[[Access], Access]) -> "Step":
+        inputs = tuple(redirect(value, change) for value in self.inputs)
+        return replace(self, outputs=tuple(map(change, self.outputs)), inputs=inputs)
+
+    def looping(self, axes: Sequence[int | None]) -> "Step":
+        """With its loops in this order. None adds a loop that runs once."""
+        step = self.redirected(lambda access: access.along(axes))
+        return replace(step, shape=tuple(1 if a is None else self.shape[a] for a in axes))
+
+    def joins(self, axis: int) -> bool:
+        """Every operand would let this loop and the next be one."""
+        inner = self.shape[axis + 1]
+        return isinstance(inner, int) and all(
+            a.strides[axis] == a.strides[axis + 1] * inner for a in self.operands
+        )
+
+    def joined(self, axis: int) -> "Step":
+        outer, inner = self.shape[axis], elements(self.shape[axis + 1 : axis + 2])
+        size = Rows(outer.limit, outer.each * inner) if isinstance(outer, Rows) else outer * inner
+        step = self.looping([a for a in range(len(self.shape)) if a != axis])
+        return replace(step, shape=(*self.shape[:axis], size, *self.shape[axis + 2 :]))
+
+    @property
+    def sums_lanes(self) -> bool:
+        """It sums along its last loop, whose length then decides the order of the additions."""
+        return any(
+            mode == "sum" and not output.strides[-1]
+            for output, mode in zip(self.outputs, self.modes, strict=False)
+        )
+
+
+def map_step(
+    shape: Shape, output: Access, value: Expression, mode: str = "store", order: Ints | None = None
+) -> Step:
+    order = memory_order(shape, output.strides) if order is None else order
+    loops = [axis for axis in order if shape[axis] != 1]
+    return Step("map", shape, (output,), (value,), (mode,)).looping(loops or [None])
+
+
+def overlap(a: Access, a_shape: Shape, b: Access, b_shape: Shape) -> bool:
+    """Whether they may touch one element. NumPy solves that from addresses alone."""
+    if a.buffer is not b.buffer:
+        return False
+    arrays = (np.asarray(_Phantom(x, shape)) for x, shape in ((a, a_shape), (b, b_shape)))
+    return bool(np.may_share_memory(*arrays, max_work=1000))  # type: ignore[call-arg, misc]
+
+
+class _Phantom:
+    """An array of bytes that is never read, with one byte for each element of a buffer."""
+
+    def __init__(self, access: Access, shape: Shape) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "data": (1 + access.offset, True),
+            "shape": full(shape),
+            "strides": access.strides,
+        }
