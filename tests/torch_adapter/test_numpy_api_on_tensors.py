@@ -42,10 +42,10 @@ def reallocate(net):
         p.data.copy_(values)
 
 
-def take_anothers_place(net):
+def trade_places(net):
     first, second = net[0].weight, net[1].weight
-    vacant, second.data = second.data, second.data.clone()
-    first.data = vacant.copy_(first.data)
+    values = first.data.clone(), second.data.clone()
+    first.data, second.data = second.data.copy_(values[0]), first.data.copy_(values[1])
 
 
 def flatten(net):
@@ -57,7 +57,7 @@ MOVES = [
     torch.nn.Module.share_memory,
     replace_data,
     reallocate,
-    take_anothers_place,
+    trade_places,
     flatten,
 ]
 
@@ -141,6 +141,17 @@ def test_a_change_that_cannot_be_followed_is_refused_until_it_is_undone(tmp_path
     w.data = torch.ones(300, 300)
     opt.step([g])
     assert (w == 0.75).all() and opt.step_count == 1
+
+
+def test_a_tensor_that_returns_to_its_old_place_is_trained_there():
+    w = torch.ones(3, 3)
+    opt = SGD([w], lr=0.25)
+    w.t_()
+    with pytest.raises(InvalidArgument, match="layout"):
+        opt.step([torch.ones(3, 3)])
+    w.t_()
+    opt.step([torch.ones(3, 3)])
+    assert (w == 0.75).all()
 
 
 @pytest.mark.parametrize("role", ["parameter", "gradient", "frozen tensor"])

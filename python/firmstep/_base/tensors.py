@@ -33,6 +33,7 @@ _ENTRY = np.dtype(
     [(name, f"u{ffi.sizeof(field.type)}") for name, field in ffi.typeof("fstep_tensor").fields],
     align=True,
 )
+_NUMPY = np.ndarray, np.generic
 _SHOWS_LAYOUT = (lib.FSTEP_BAD_DTYPE, lib.FSTEP_SHAPE_MISMATCH)
 
 
@@ -89,8 +90,8 @@ def as_array(tensor: Any, role: str, name: str) -> Array:
 
     It keeps the memory alive, unless torch moves it. Whoever keeps the view must keep a `Watch`.
     """
-    if isinstance(tensor, np.ndarray | np.generic):
-        if is_left_behind(tensor):
+    if isinstance(tensor, _NUMPY):
+        if tensor.base is not None and is_left_behind(tensor):
             raise InvalidArgument(
                 f"{role} {name!r} views memory that torch has freed, as share_memory() does; "
                 "pass the tensor itself, not its numpy()"

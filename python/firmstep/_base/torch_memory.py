@@ -14,14 +14,15 @@ from numpy.lib.array_utils import byte_bounds
 
 
 def is_torch(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def torch_owner(value: object) -> Any:
     """The torch tensor that `value` is, or that it views through `numpy()`. Otherwise None."""
     while isinstance(value, np.ndarray):
         value = value.base
-    return value if is_torch(value) else None
+    return value if value is not None and is_torch(value) else None
 
 
 def resolved(tensor: Any) -> Any:
@@ -68,10 +69,14 @@ class Watch:
         #: A tensor, or an array from its `numpy()`.
         self.given = given
         self._owner = torch_owner(given)
-        self._place = self._locate()
+        self._place: object = self._locate()
 
     def has_moved(self) -> bool:
         return self._locate() != self._place
+
+    def forget(self) -> None:
+        """From now on it counts as moved, even if it returns to its old place."""
+        self._place = None
 
     def _locate(self) -> tuple[object, ...]:
         tensor = self._owner
@@ -84,4 +89,6 @@ class Watch:
 
 def watch_all(named: Iterable[tuple[str, object]]) -> dict[str, Watch]:
     """A watch on each of those that are torch's."""
+    if "torch" not in sys.modules:
+        return {}
     return {name: Watch(value) for name, value in named if torch_owner(value) is not None}

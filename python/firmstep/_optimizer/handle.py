@@ -26,6 +26,8 @@ from .gradients import Binding
 from .plan import Plan, does_not_fit, plan_for
 from .specs import GroupSpecs
 
+_NOWHERE = 1 << 62  # no 64-bit process, and so none with torch, has memory from here on
+
 
 class Mark(NamedTuple):
     """A point that `Handle.rewind` can go back to."""
@@ -64,6 +66,7 @@ class Handle:
         self.bound: Binding | None = None
         #: Whether the user has limited the memory.
         self.capped = arena is not None or budget is not None
+        self._unused_address = _NOWHERE
         pool = thread_pool(threads)
         config = ffi.new("fstep_config *")
         config.algorithm = ALGORITHMS[algorithm].cdata
@@ -148,23 +151,29 @@ class Handle:
             self.call(lib.fstep_move_parameter, table.cdata, describe=table.describe)
             self.params[name] = array
 
+    def let_go(self, name: str) -> None:
+        """Points a parameter at no memory. It must be moved before the core touches it again."""
+        array = self.params[name]
+        table = TensorTable("parameter", [name], [array])
+        table.addresses[0] = self._unused_address
+        self._unused_address += array.nbytes
+        self.call(lib.fstep_move_parameter, table.cdata)
+
     def follow_torch(self) -> None:
         """Points the core at the parameters that torch has moved. Needs the lock."""
         moved = [name for name, watch in self.watched.items() if watch.has_moved()]
-        while moved:  # one may now lie where another was, which then has to go first
-            refusals = {}
-            for name in moved:
-                given = self.watched[name].given
-                try:
-                    self.move(name, as_parameter(given, name))
-                    self.watched[name] = Watch(given)
-                except InvalidArgument as refusal:
-                    refusals[name] = str(refusal)
-            if len(refusals) == len(moved):
+        for name in moved:  # first, since one may now lie where another was
+            self.watched[name].forget()
+            self.let_go(name)
+        for name in moved:
+            given = self.watched[name].given
+            try:
+                self.move(name, as_parameter(given, name))
+            except InvalidArgument as refusal:
                 raise InvalidArgument(
-                    f"torch has changed a tensor since the optimizer took it: {refusals[moved[0]]}"
-                )
-            moved = list(refusals)[::-1]
+                    f"torch has changed a tensor since the optimizer took it: {refusal}"
+                ) from None
+            self.watched[name] = Watch(given)
 
     def mark_written(self, names: Iterable[str]) -> None:
         mark_written(self.watched[name].given for name in names if name in self.watched)

@@ -47,6 +47,7 @@ class Session:
             )
         self.module = module
         self.optimizer = optimizer
+        self._handle = optimizer.handle
         self.accumulate = at_least(1, "accumulate", accumulate)
         self._sum: Accumulator | None = None
         self._epochs_run = 0
@@ -87,7 +88,7 @@ class Session:
         trained = self.optimizer.params
         self._sizes = {name: value.nbytes for name, value in self._check_parameters().items()}
         if self.accumulate > 1:
-            self._sum = Accumulator(self.optimizer.handle)
+            self._sum = Accumulator(self._handle)
         self._frozen = self._sizes.keys() - trained.keys()
         self._trained = len(trained)
         self._fixed = getattr(self.module, "gradients", None)
@@ -95,8 +96,7 @@ class Session:
 
     def train_step(self, *batch: Any) -> float:
         """Runs a batch forward and backward, steps if one is due, and returns the batch's loss."""
-        optimizer = self.optimizer
-        handle = optimizer.handle
+        optimizer, handle = self.optimizer, self._handle
         if len(handle.params) != self._trained and not self.pending_batches:
             self._follow_optimizer()
         result, gradients = self.module.forward_backward(*batch)
