@@ -36,6 +36,39 @@ def test_eval_step_prefers_evaluate():
     assert not module.seen
 
 
+def test_eval_step_leaves_the_buffers_alone():
+    module = Regression()
+    module.buffers = {"mean": (mean := np.zeros(5))}
+    module.forward_backward = lambda x: (np.add(mean, x.mean(0), out=mean).sum(), {})
+    assert session_for(module).eval_step(X) == pytest.approx(X.mean(0).sum())
+    assert not mean.any()
+
+
+@pytest.mark.parametrize("keys", [("w", "b"), (0, 1)])
+def test_a_module_may_put_new_arrays_in_its_gradients(keys):
+    module, twin = Regression(), Regression()
+    module.gradients = {} if "w" in keys else [None, None]
+
+    def forward_backward(x, y):
+        loss, gradients = Regression.forward_backward(module, x, y)
+        module.gradients[keys[0]], module.gradients[keys[1]] = gradients.values()
+        return loss, module.gradients
+
+    module.forward_backward = forward_backward
+    assert session_for(module).fit(X, Y, epochs=2) == session_for(twin).fit(X, Y, epochs=2)
+
+
+def test_a_load_drops_the_pending_batches():
+    session, twin = session_for(Regression(), 2), session_for(Regression(), 2)
+    start = session.optimizer.checkpoint()
+    session.train_step(X, -Y)
+    session.optimizer.restore(start)
+    for each in (session, twin):
+        each.train_step(X[:10], Y[:10])
+        each.train_step(X[10:], Y[10:])
+    assert weights(session.module) == weights(twin.module) != weights(Regression())
+
+
 @pytest.mark.parametrize("kind", [Regression, FixedBuffers])
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_only_the_optimizers_parameters_train(kind, accumulate):

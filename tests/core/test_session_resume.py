@@ -195,6 +195,16 @@ def test_a_parameter_that_was_rebound_is_refused():
         outcome(session)
 
 
+@pytest.mark.parametrize(("kind", "name"), [("buffers", "mean"), ("parameters", "w")])
+def test_a_module_that_replaces_what_is_saved_is_refused_at_its_first_step(tmp_path, kind, name):
+    module = Drifting(
+        0, lambda: getattr(module, kind).update({name: getattr(module, kind)[name] + 1})
+    )
+    with pytest.raises(firmstep.InvalidArgument, match=f"'{name}' is not the .* only in place"):
+        outcome(session_for(module), tmp_path / "run")
+    assert len(module.seen) == 1
+
+
 def test_skipped_steps_are_counted_across_runs(tmp_path):
     y = Y.copy()
     y[0] = np.inf

@@ -64,6 +64,8 @@ class Handle:
         self.watched = dict(specs.watched)
         #: The gradients that a step reads if it is given none.
         self.bound: Binding | None = None
+        #: How many checkpoints have been loaded.
+        self.loads = 0
         #: Whether the user has limited the memory.
         self.capped = arena is not None or budget is not None
         self._unused_address = _NOWHERE

@@ -119,6 +119,7 @@ def _load(live: Live, origin: Reader | Records, weights_only: bool) -> None:
 
     def finish() -> None:
         if status == [lib.FSTEP_OK]:
+            live.handle.loads += 1
             live.handle.mark_written(live.handle.watched)
             mark_written(live.frozen.values())
             live.frozen.update(adopted)

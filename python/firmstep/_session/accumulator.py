@@ -36,8 +36,7 @@ class Accumulator:
             name: part.reshape(value.shape)
             for (name, value), part in zip(parameters.items(), parts, strict=False)
         }
-        self._started: dict[str, Array] = {}
-        self.batches = 0
+        self.clear()
 
     def _reserve(self, weights: int) -> Array:
         handle, sums = self._handle, ffi.new("float **")
@@ -56,6 +55,13 @@ class Accumulator:
             ) from None
         return handle.bytes_at(sums[0], 4 * weights).view(np.float32)
 
+    @property
+    def batches(self) -> int:
+        """How many are in the sum. A load voids it, since it came from other weights."""
+        if self._loads != self._handle.loads:
+            self.clear()
+        return self._batches
+
     def add(self, gradients: Mapping[str, Any]) -> None:
         """Refuses what a step would, before NumPy can cast or broadcast it."""
         with self._handle.lock:
@@ -65,6 +71,7 @@ class Accumulator:
             _users[id(self._handle)] = self
             table, _alive = self._gradients.describe(gradients)
             self._handle.check_gradients(table)
+        batches = self.batches
         with np.errstate(all="ignore"):  # bad numbers are for the step to judge
             for name, gradient in zip(*present(gradients), strict=True):
                 if name in self._started:
@@ -72,11 +79,11 @@ class Accumulator:
                 else:
                     self._started[name] = self._sums[name]
                     self._started[name][...] = gradient
-        self.batches += 1
+        self._batches = batches + 1
 
     def take_mean(self) -> dict[str, Array]:
         """Leaves out a parameter that had no gradient in any batch. The next sum starts afresh."""
-        mean, batches = self._started, self.batches
+        batches, mean = self.batches, self._started
         self.clear()
         with np.errstate(all="ignore"):
             for total in mean.values():
@@ -84,4 +91,5 @@ class Accumulator:
         return mean
 
     def clear(self) -> None:
-        self._started, self.batches = {}, 0
+        self._started: dict[str, Array] = {}
+        self._batches, self._loads = 0, self._handle.loads

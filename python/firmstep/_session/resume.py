@@ -3,7 +3,7 @@
 import contextlib
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._base.errors import InvalidExternalData, NotFound
@@ -33,6 +33,7 @@ class Saver:
 
     A checkpoint in which nothing is trained gives way to the weights in memory, which the user may
     have mended. With `retry`, they are known to be just what a broken-off call left there.
+    `check` raises if the optimizer does not hold the module's tensors.
     """
 
     def __init__(
@@ -42,9 +43,10 @@ class Saver:
         every: int | None,
         run: dict[str, Any],
         retry: bool,
+        check: Callable[[], None],
     ) -> None:
         self._optimizer, self._path, self._every, self._run = optimizer, path, every, run
-        self._retry = retry
+        self._retry, self._check = retry, check
         self._record: object = None  # the checkpoint's, when it was last read or written
         #: The checkpoint is this run's, and still holds its start.
         self.at_start = False
@@ -55,6 +57,7 @@ class Saver:
             yield
 
     def start(self, batches: Rows | Stream, epochs: int) -> Position:
+        self._check()
         saved = self._read()
         if not saved or not (saved.trained or self._goes_back_to(saved)):
             self._first_step = self._optimizer.step_count
@@ -104,6 +107,8 @@ class Saver:
 
     def after_step(self, position: Position) -> None:
         self._steps += 1
+        if self._steps == 1:  # a module that replaces its tensors does so at every step
+            self._check()
         if self._steps == self._every if self._every else time.monotonic() >= self._deadline:
             self._save(position)
 

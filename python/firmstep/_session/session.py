@@ -91,8 +91,10 @@ class Session:
             self._sum = Accumulator(self._handle)
         self._frozen = self._sizes.keys() - trained.keys()
         self._trained = len(trained)
-        self._fixed = getattr(self.module, "gradients", None)
+        fixed = getattr(self.module, "gradients", None)
+        self._fixed = None if isinstance(fixed, list) else fixed
         self._binding: object = ()  # equals no binding of the optimizer's
+        self._bound_ids: list[int] | None = None
 
     def train_step(self, *batch: Any) -> float:
         """Runs a batch forward and backward, steps if one is due, and returns the batch's loss."""
@@ -106,9 +108,11 @@ class Session:
             if self._sum.batches == self.accumulate:
                 self.flush()
         elif gradients is self._fixed and gradients is not None:
-            if handle.bound is not self._binding:
+            # Unlike an engine's read-only mapping, a dict may have been given new arrays.
+            ids = [*map(id, gradients.values())] if isinstance(gradients, dict) else None
+            if handle.bound is not self._binding or ids != self._bound_ids:
                 optimizer.bind(self._without_frozen(gradients))
-                self._binding = handle.bound
+                self._binding, self._bound_ids = handle.bound, ids
             optimizer.step()
         elif type(gradients) is dict and not self._frozen:
             optimizer.step(gradients)
@@ -132,8 +136,20 @@ class Session:
 
     def eval_step(self, *batch: Any) -> float:
         """The loss of a batch, with no update."""
-        evaluate = getattr(self.module, "evaluate", None)
-        return float(evaluate(*batch) if evaluate else self.module.forward_backward(*batch)[0])
+        if evaluate := getattr(self.module, "evaluate", None):
+            return float(evaluate(*batch))
+        buffers = self._buffers().values()
+        before = [buffer.copy() for buffer in buffers]
+        try:
+            return float(self.module.forward_backward(*batch)[0])
+        finally:  # running statistics must not learn from this batch
+            for buffer, values in zip(buffers, before, strict=True):
+                if buffer.flags.writeable:
+                    buffer[...] = values
+
+    def _buffers(self) -> dict[str, Array]:
+        buffers = getattr(self.module, "buffers", {})
+        return {name: as_array(buffer, "buffer", name) for name, buffer in buffers.items()}
 
     def fit(
         self,
@@ -177,7 +193,8 @@ class Session:
             run = batches.identity() | self._identity(model_id)
             left, self._left = self._left, None
             retry = left is not None and left == (checkpoint, checksum(self._saved_tensors()))
-            saver, first = Saver(self.optimizer, checkpoint, checkpoint_every, run, retry), 0
+            check, first = self._check_saved, 0
+            saver = Saver(self.optimizer, checkpoint, checkpoint_every, run, retry, check)
         with saver.claim() if saver else nullcontext():
             self.flush()
             try:
@@ -205,6 +222,17 @@ class Session:
             "optimizer": optimizer.algorithm,
             "state dtype": optimizer.state_dtype,
         }
+
+    def _check_saved(self) -> None:
+        """A checkpoint must hold the tensors that the module uses now."""
+        self._check_parameters()
+        saved = frozen_arrays(self.optimizer.frozen)
+        for name, buffer in self._buffers().items():
+            if buffer.size and (name not in saved or address_of(saved[name]) != address_of(buffer)):
+                raise InvalidArgument(
+                    f"the module's buffer {name!r} is not the array that it had when the session "
+                    "was made, so a checkpoint would miss it; change it only in place"
+                )
 
     def _saved_tensors(self) -> list[Array]:
         return [*self.optimizer.params.values(), *frozen_arrays(self.optimizer.frozen).values()]
