@@ -126,6 +126,7 @@ def test_a_session_saves_and_loads_a_buffer_that_has_moved(tmp_path):
         (lambda w: w.untyped_storage().resize_(0), "freed or shrunk"),
         (lambda w: w.untyped_storage().resize_(8), "freed or shrunk"),
         (lambda w: setattr(w, "data", w.double()), "float32"),
+        (lambda w: setattr(w, "data", torch._neg_view(w)), "lazily"),
         (lambda w: w.t_(), "layout"),
         (lambda w: w.resize_(400, 300), "shape"),
     ],
@@ -155,9 +156,10 @@ def test_a_tensor_that_returns_to_its_old_place_is_trained_there():
 
 
 @pytest.mark.parametrize("role", ["parameter", "gradient", "frozen tensor"])
-def test_an_array_that_torch_has_left_behind_is_refused(tmp_path, role):
+@pytest.mark.parametrize("view", [np.asarray, memoryview])
+def test_an_array_that_torch_has_left_behind_is_refused(tmp_path, role, view):
     tensors = {name: torch.ones(100_000) for name in ("parameter", "gradient", "frozen tensor")}
-    w, g, f = (tensor.numpy()[1:] for tensor in tensors.values())
+    w, g, f = (view(tensor.numpy()[1:]) for tensor in tensors.values())
     opt = SGD({"w": w}, frozen={"f": f})
     opt.bind({"w": g})
     tensors[role].share_memory_()
@@ -213,6 +215,12 @@ def test_a_tensor_whose_memory_does_not_hold_its_values_is_never_kept(tmp_path, 
     for use in uses:
         with pytest.raises(InvalidArgument, match=r"'[wf]'.*(lazily|freed|may not hold)"):
             use()
+
+
+def test_a_gradient_inside_a_function_transform_is_refused():
+    opt = SGD([torch.ones(3)])
+    with pytest.raises(InvalidArgument, match="no memory"):
+        torch.func.functionalize(lambda x: opt.step([x + 1]))(torch.ones(3))
 
 
 @pytest.mark.parametrize("given", [lambda w: w, torch.detach, lambda w: w.detach().numpy()])

@@ -103,13 +103,14 @@ def as_array(tensor: Any, role: str, name: str) -> Array:
         if hasattr(tensor, "__dlpack__"):
             # torch exports no tensor that requires a gradient.
             return np.from_dlpack(tensor.detach() if hasattr(tensor, "detach") else tensor)
-        return np.asarray(memoryview(tensor))
+        array = np.asarray(memoryview(tensor))
     except (BufferError, RuntimeError, TypeError, ValueError) as cause:
         kind = "an array" if role == "frozen tensor" else "a float32 array"
         raise InvalidArgument(
             f"{role} {name!r} must be {kind} in CPU memory, "
             f"not this {type(tensor).__name__}: {cause}"
         ) from None
+    return as_array(array, role, name)
 
 
 def as_values(tensor: Any, role: str, name: str) -> Array:

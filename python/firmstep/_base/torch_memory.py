@@ -20,8 +20,8 @@ def is_torch(value: object) -> bool:
 
 def torch_owner(value: object) -> Any:
     """The torch tensor that `value` is, or that it views through `numpy()`. Otherwise None."""
-    while isinstance(value, np.ndarray):
-        value = value.base
+    while isinstance(value, (np.ndarray, memoryview)):
+        value = value.obj if isinstance(value, memoryview) else value.base
     return value if value is not None and is_torch(value) else None
 
 
@@ -46,6 +46,8 @@ def check_memory(tensor: Any) -> None:
         last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in axes)
         if (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
             raise BufferError("its storage has been freed or shrunk")
+        if tensor.is_cpu and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
+            raise BufferError("it has no memory, as inside a function transform")
 
 
 def is_left_behind(array: Any) -> bool:
@@ -82,7 +84,8 @@ class Watch:
         tensor = self._owner
         try:
             room = tensor.untyped_storage().nbytes()
-            return tensor.data_ptr(), room, tensor.dtype, tensor.shape, tensor.stride()
+            layout = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_neg()
+            return tensor.data_ptr(), room, layout
         except RuntimeError:  # it was swapped for a tensor with no memory of its own
             return ()
 

@@ -97,7 +97,7 @@ class GradientCache:
             if signature != self._row_major:
                 return None
             buffers = list(map(_buffer_of, arrays))  # refuses any other strides
-        except (AttributeError, BufferError, TypeError, ValueError):
+        except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
             return None
         self._pointers[0 : len(buffers)] = buffers
         self._table.addresses[:] = self._addresses
