@@ -7,6 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cross import (
     AARCH64,
@@ -20,6 +21,8 @@ from cross import (
     Target,
     call,
 )
+
+from support import elementary
 
 TESTS = sorted((ROOT / "tests/c").glob("*.c"))
 SEMIHOSTED = [
@@ -92,3 +95,51 @@ def test_no_compiler_uses_heliums_floats_which_flush_subnormals(compiler, level,
     code = call("arm-none-eabi-objdump", "-d", "-m", "armv8.1-m.main", *objects)
     assert re.search(r"\.f32\s+s\d", code)
     assert not re.findall(r"\w+\.f32\s+q\d", code)
+
+
+def elementary_results(target, backend, folder, *flags, compiler=None):
+    lanes = elementary.lanes_flag(backend)
+    objects = (compiler or target).compile([elementary.FUNCTIONS], folder / "core", lanes, *flags)
+    start = SEMIHOSTED if "-mthumb" in target.compiler else []
+    program = target.link(folder / "main", "-Wl,-z,noexecstack", *start, elementary.MAIN, *objects)
+    columns = np.hstack([[elementary.arguments(2000)] * 3, elementary.triples(2000)])
+    return elementary.evaluate(program, target.run, columns)
+
+
+@pytest.fixture(scope="module")
+def elementary_on_host(tmp_path_factory):
+    return elementary_results(HOST, "scalar", tmp_path_factory.mktemp("elementary"), "-O2")
+
+
+@pytest.mark.parametrize(
+    ("build", "backend"),
+    [
+        ("Cortex-M0", "scalar"),
+        ("Cortex-M3", "scalar"),
+        ("Cortex-M4F, small", "scalar"),
+        ("Cortex-M4F, Clang", "scalar"),
+        ("Cortex-M55", "scalar"),
+        ("aarch64", "neon"),
+        ("aarch64, Clang", "scalar"),
+    ],
+)
+def test_elementary_functions_give_the_hosts_bits(build, backend, elementary_on_host, tmp_path):
+    target, flags, compiler = BUILDS[build]
+    found = elementary_results(target, backend, tmp_path, *flags.split(), compiler=compiler)
+    elementary.assert_same_bits(found, elementary_on_host)
+
+
+WITH_FUSED_MULTIPLY_ADD = {
+    "Cortex-M4F": CORTEX_M4F,
+    "Cortex-M4F, Clang": clang_for(CORTEX_M4F),
+    "aarch64": AARCH64,
+    "aarch64, Clang": clang("--target=aarch64-none-elf"),
+    "RISC-V, Clang": clang("--target=riscv32-none-elf", "-march=rv32imafc"),
+}
+
+
+@pytest.mark.parametrize("name", WITH_FUSED_MULTIPLY_ADD)
+def test_with_the_instruction_elementary_functions_call_nothing(name, tmp_path):
+    flags = "-Os", "-ffreestanding", elementary.lanes_flag("scalar")
+    objects = WITH_FUSED_MULTIPLY_ADD[name].compile([elementary.FUNCTIONS], tmp_path / "o", *flags)
+    assert call("nm", "--undefined-only", *objects) == ""

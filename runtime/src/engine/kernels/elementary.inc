@@ -1,6 +1,6 @@
 /* Elementary functions, without branches and with the same bits on every backend.
  *
- * Each is within 2.5 units in the last place of the true value, subnormals included, and treats
+ * Each is within 2.6 units in the last place of the true value, subnormals included, and treats
  * NaN, infinities and signed zeros as C does. The one limit is that sin and cos give NaN past 2^20.
  * The polynomials are minimax fits, lowest power first. */
 
