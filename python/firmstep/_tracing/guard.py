@@ -3,8 +3,9 @@
 A traced graph holds only that computation, so it would lose these without a word.
 """
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 from unittest.mock import patch
 
@@ -73,6 +74,24 @@ def _registered_hooks(model: nn.Module) -> Iterator[tuple[str, str]]:
             yield f"parameter '{name}'", "a hook on its AccumulateGrad node"
 
 
+@contextmanager
+def guarding(model: nn.Module) -> Iterator[None]:
+    """For running the model under the compiler's tracer. A failure becomes a refusal."""
+    _refuse_registered_hooks(model)
+    # torch.compile would hide what a layer does. Where nobody has used it, its import is slow.
+    may_be_compiled = "torch._dynamo" in sys.modules
+    with (
+        blaming_a_layer(model),
+        torch.enable_grad(),
+        torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
+        tracing_through_checkpoints(),
+        _refusing_new_hooks(),
+        _refusing_custom_functions(allow_torchs=False),
+    ):
+        yield
+    _refuse_registered_hooks(model)  # forward may have added one to a layer
+
+
 def _holds_hooks(register: Callable[[Any], RemovableHandle]) -> bool:
     """A node does not show its hooks, but the handle of a new one leads to them all."""
     with register(lambda *_: None) as handle:
@@ -106,13 +125,13 @@ def _refusing_new_hooks() -> Iterator[None]:
 
 
 @contextmanager
-def _refusing_custom_functions() -> Iterator[None]:
+def _refusing_custom_functions(allow_torchs: bool = True) -> Iterator[None]:
     """Watches the base class that `Function.apply` calls, as models often keep `apply` by name."""
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = [value for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor)]
         has_gradient = torch.is_grad_enabled() and any(value.requires_grad for value in inputs)
-        if has_gradient and not _is_torchs(function):
+        if has_gradient and not (allow_torchs and _is_torchs(function)):
             raise InvalidArgument(
                 f"a traced graph would drop the backward of the autograd.Function "
                 f"{function.__name__}; use plain operators: "

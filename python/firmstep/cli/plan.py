@@ -2,11 +2,11 @@
 
 import argparse
 import math
-from fnmatch import fnmatchcase
 from typing import Any
 
 from .._base.budget import parse_budget
 from .._base.errors import InvalidArgument
+from .._base.patterns import matching
 from .._base.sizes import format_size
 from .._optimizer.plan import Plan, choices, plan
 from .._settings import ALGORITHMS, CODECS
@@ -65,25 +65,11 @@ def _trainable(model: dict[str, Entry], train: list[str], freeze: list[str]) -> 
     floats = [name for name, entry in model.items() if entry.float_dtype]
     if not floats:
         raise InvalidArgument("the model has no floating-point tensors to train")
-    wanted = _matching(floats, train) if train else {n for n in floats if not model[n].frozen}
-    wanted -= _matching(floats, freeze)
+    wanted = matching(floats, train) if train else {n for n in floats if not model[n].frozen}
+    wanted -= matching(floats, freeze)
     if not wanted:
         raise InvalidArgument("every tensor is frozen; choose some with --train")
     return [name for name in floats if name in wanted]
-
-
-def _matching(names: list[str], patterns: list[str]) -> set[str]:
-    """A pattern that matches nothing is a mistake, which would make the plan too small or large."""
-    found: set[str] = set()
-    for pattern in patterns:
-        matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
-        if not matches:
-            raise InvalidArgument(
-                f"{pattern!r} matches no floating-point tensor. A pattern covers the whole name, "
-                f"and * stands for any text; the names are like {names[0]!r}"
-            )
-        found.update(matches)
-    return found
 
 
 def _plan(shapes: dict[str, tuple[int, ...]], args: argparse.Namespace) -> Plan:

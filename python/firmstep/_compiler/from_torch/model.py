@@ -1,0 +1,199 @@
+"""A torch module with its loss, as the compiler sees it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..._base.errors import InvalidArgument
+from ..._base.tensors import Array
+from ..._tracing.guard import guarding
+from ..._tracing.layers import describe, refusal
+from ..graph import Input, Node, in_layer
+from ..layers.losses import NAMED_LOSSES, check_targets, class_axis
+from ..primitives.movement import reshape
+from ..trace import Trace
+from .loan import Loan
+from .memory import Memory
+from .tracer import Tracer, tensors_in
+from .weights import Weights, dtype_name
+
+_INPUT_DTYPES = ("float32", "int64", "int32", "uint8", "bool")
+
+
+@dataclass(frozen=True)
+class _Pass:
+    memory: Memory
+    loss: Node
+    value: float  # of the loss, as torch computed it
+    prediction: Node | None
+    prediction_dtype: str
+    updates: dict[str, Node]
+    counts: dict[str, int]
+
+
+class TorchModel:
+    """The front end for a module. `keywords` passes the batch by name, not by position."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: str | None = None,
+        train: Sequence[str] | None = None,
+        freeze: Sequence[str] = (),
+        keywords: Sequence[str] | None = None,
+    ) -> None:
+        if loss is not None and loss not in NAMED_LOSSES:
+            raise InvalidArgument(f"loss must be None or one of {NAMED_LOSSES}, not {loss!r}")
+        if train is not None and not train:
+            raise InvalidArgument("train= holds no pattern, so nothing would be trained")
+        self._model, self._loss, self._keywords = model, loss, keywords and _listed(keywords)
+        self._weights = Weights(model, _listed(train or ()), _listed(freeze))
+        self._root = describe("", type(model).__name__)
+        self._rehearsed = False
+
+    def trace(self, batch: Sequence[Array]) -> Trace:
+        weights = self._weights
+        inputs = tuple(
+            Node(Input(number, dtype_name(tensor.dtype)), (), tuple(tensor.shape))
+            for number, tensor in enumerate(_tensors(batch))
+        )
+        if not self._rehearsed:
+            self._rehearse(batch, inputs)
+        with Loan(self._model, weights, training=True) as loan:
+            training = self._pass(loan, batch, inputs)
+        with Loan(self._model, weights, training=False) as loan:
+            evaluation = self._pass(loan, batch, inputs)
+        if not training.memory.has_gradient(training.loss):
+            raise InvalidArgument("the loss depends on no parameter that is trained")
+        return Trace(
+            inputs,
+            tuple(map(weights.state, weights.changing)),
+            training.loss,
+            training.updates,
+            training.counts,
+            evaluation.loss,
+            evaluation.prediction,
+            evaluation.prediction_dtype,
+        )
+
+    def own_loss(self, batch: Sequence[Array], training: bool) -> float | None:
+        with Loan(self._model, self._weights, training), torch.no_grad():
+            try:
+                return float(self._forward(_tensors(batch))[0])
+            except Exception:
+                return None
+
+    def _rehearse(self, batch: Sequence[Array], inputs: Sequence[Node]) -> None:
+        """Finds the buffers that training updates, and refuses a model that keeps anything else.
+
+        The second pass follows the first as in real training, and must give the same loss.
+        """
+        with Loan(self._model, self._weights, training=True) as loan:
+            first = self._pass(loan, batch, inputs)
+            loan.start_again(first.memory.is_live)
+            second = self._pass(loan, batch, inputs)
+            remembered = loan.changing_numbers()
+            if not np.isclose(first.value, second.value, 1e-6, 0, equal_nan=True):
+                remembered = loan.changed_attributes() or ["something"]
+        if remembered:
+            cause = (
+                f"it keeps {remembered[0]} from one call to the next, or has a random generator of "
+                "its own; keep what must last in a registered buffer, and use torch.rand"
+            )
+            raise InvalidArgument(refusal(self._root, cause))
+        self._weights.updated |= {*first.updates, *second.updates}
+        self._rehearsed = True
+
+    def _pass(self, loan: Loan, batch: Sequence[Array], inputs: Sequence[Node]) -> _Pass:
+        weights, memory = self._weights, Memory(self._weights)
+        states = {name: weights.state(name) for name in weights.changing}
+        lent = weights.parameters | loan.buffers()
+        blocks = {name: memory.add_stored(name, t, states.get(name)) for name, t in lent.items()}
+        tensors = _tensors(batch)
+        for tensor, node in zip(tensors, inputs, strict=True):
+            memory.add_new(tensor, node)
+        tracer = Tracer(self._model, memory, [*filter(weights.is_counter, states)])
+        with guarding(self._model), in_layer(self._root):
+            with tracer.watching():
+                loss, prediction = self._forward(tensors)
+            loan.refuse_new_tensors()
+            updates = {
+                name: memory.whole(blocks[name]) if tensor is lent[name] else memory.read(tensor)
+                for name, tensor in loan.buffers().items()
+                if (blocks[name].written or tensor is not lent[name] or name in states)
+                and name not in tracer.counts
+            }
+            return _Pass(
+                memory,
+                reshape(memory.read(loss), ()),
+                float(loss),
+                None if prediction is None else memory.read(prediction),
+                dtype_name(torch.float32 if prediction is None else prediction.dtype),
+                updates,
+                dict(tracer.counts),
+            )
+
+    def _forward(self, batch: list[Tensor]) -> tuple[Tensor, Tensor | None]:
+        """The loss, and the first other output."""
+        given = batch[:-1] if self._loss else batch
+        if not given:
+            raise InvalidArgument("the batch needs the model's inputs, and then any targets")
+        if self._keywords and len(self._keywords) not in (len(given), len(batch)):
+            raise InvalidArgument(
+                f"the batch has {len(batch)} arrays for keywords={self._keywords}"
+            )
+        named = dict(zip(self._keywords or (), given, strict=False))
+        result = self._model(**named) if named else self._model(*given)
+        if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
+            result = vars(result)
+        if isinstance(result, Mapping) and not self._loss:
+            result = {"loss": None, **result}  # wherever that is, it comes first
+        if not (outputs := tensors_in(result)):
+            raise InvalidArgument(f"it returns a {type(result).__name__}, with no tensor in it")
+        if self._loss:
+            return _named_loss(self._loss, outputs[0], batch[-1]), outputs[0]
+        if math.prod(outputs[0].shape) != 1 or not outputs[0].is_floating_point():
+            raise InvalidArgument(
+                f"its first output is {dtype_name(outputs[0].dtype)} of shape "
+                f"{tuple(outputs[0].shape)}, which is no loss; return one number, or give loss="
+            )
+        return outputs[0], outputs[1] if outputs[1:] else None
+
+
+def _named_loss(name: str, output: Tensor, target: Tensor) -> Tensor:
+    shapes = tuple(output.shape), tuple(target.shape)
+    if name != "cross_entropy":
+        check_targets(name, *shapes)
+        losses: dict[str, Any] = {"mse": F.mse_loss, "l1": F.l1_loss}
+        loss: Tensor = losses.get(name, F.binary_cross_entropy_with_logits)(
+            output, target.reshape(output.shape).float()
+        )
+        return loss
+    logits = output.movedim(class_axis(*shapes, are_labels=not target.is_floating_point()), 1)
+    if not target.is_floating_point():
+        target = target.reshape(logits.shape[:1] + logits.shape[2:]).long()
+    return F.cross_entropy(logits, target)
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _tensors(batch: Sequence[Array]) -> list[Tensor]:
+    """Row-major copies, because a model may write to its inputs."""
+    tensors = []
+    for number, array in enumerate(batch):
+        dtype = "float32" if array.dtype == np.float64 else array.dtype.name
+        if dtype not in _INPUT_DTYPES:
+            raise InvalidArgument(
+                f"input {number} is {dtype}; use one of {', '.join(_INPUT_DTYPES)}"
+            )
+        tensors.append(torch.from_numpy(np.array(array, dtype, order="C")))
+    return tensors
