@@ -6,11 +6,12 @@ from support.optimizers import limit_address_space, run_python
 
 
 @pytest.mark.parametrize("module", ["torch.optim", "firmstep.torch"])
-def test_training_and_unfreezing_fit(module):
+@pytest.mark.parametrize("added_mib", [38, 50])  # within the room that was asked for, and beyond
+def test_training_and_unfreezing_fit(module, added_mib):
     output = run_python(f"""
     import torch, firmstep.torch
     torch.set_num_threads(1)
-    head, body = (torch.nn.Parameter(torch.ones(mib << 18)) for mib in (20, 50))
+    head, body = (torch.nn.Parameter(torch.ones(mib << 18)) for mib in (20, {added_mib}))
     {module}.AdamW([torch.nn.Parameter(torch.ones(1))]).step()  # which imports more of torch
     {limit_address_space(300 << 20)}
     options = {{"fused": True}} if "{module}" == "torch.optim" else {{}}

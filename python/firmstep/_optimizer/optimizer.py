@@ -134,7 +134,13 @@ class Optimizer:
         with handle.lock:
             if handle.watched:
                 handle.follow_torch()
-            table, _alive = self._describe(gradients)
+            bound = handle.bound
+            if gradients is None and bound and not bound.watched:
+                table = bound.table
+            elif type(gradients) is dict:
+                table, _alive = self._gradients.describe(gradients)
+            else:  # the two ways above save a call, which is a tenth of a small step
+                table, _alive = self._describe(gradients)
             if lib.fstep_step(handle.cdata, table.cdata, table.count, self._report, self._error):
                 return self._refused(table)
             if handle.watched:
@@ -142,15 +148,12 @@ class Optimizer:
             return _new_tuple(StepInfo, (self._report.grad_norm, True))
 
     def _describe(self, gradients: Tensors | None) -> tuple[TensorTable, object]:
-        if type(gradients) is dict:
-            return self._gradients.describe(gradients)
         if gradients is not None:
             return self._gradients.describe(by_name(gradients, self._params))
         bound = self._handle.bound
         if bound is None:
             raise InvalidArgument("step() needs gradients: pass them, or call bind() first")
-        if bound.watched:
-            bound.follow_torch()
+        bound.follow_torch()
         return bound.table, bound
 
     def _refused(self, table: TensorTable) -> StepInfo:
