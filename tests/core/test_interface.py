@@ -13,7 +13,7 @@ from firmstep.lowlevel import ffi, lib
 from support.optimizers import ones, run_python
 
 #: The folders that need more than NumPy.
-EXTRAS = {"torch", "executorch", "ort", "_tracing"}
+EXTRAS = {"torch", "executorch", "ort", "_tracing", "from_torch", "from_onnx"}
 CODES = {
     firmstep.InvalidState: 0x02,
     firmstep.InvalidArgument: 0x12,
@@ -93,7 +93,7 @@ def test_the_examples_in_docstrings_are_right(tmp_path, monkeypatch):
     files = [
         path.relative_to(package) for path in package.rglob("*.py") if ">>>" in path.read_text()
     ]
-    names = [".".join(path.with_suffix("").parts) for path in files if path.parts[0] not in EXTRAS]
+    names = [".".join(path.with_suffix("").parts) for path in files if not EXTRAS & {*path.parts}]
     results = [doctest.testmod(importlib.import_module(f"firmstep.{name}")) for name in names]
     assert sum(result.failed for result in results) == 0
     assert all(result.attempted for result in results)
