@@ -25,7 +25,7 @@ _POINTERS = {
     r"->update_run\(": r"fstep_update_(in_place|encoded)",
     r"->walk\(": r"(save|records)\.c:walk_(optimizer|list)",
     r"\bwalk\(origin": r"load\.c:walk_file",
-    r"->(read|write|erase|sync|run_in_parallel)\(|\bparallel_for\(": None,
+    r"[>.](read|write|erase|sync|run_in_parallel)\(|\bparallel_for\(": None,
 }
 
 _NODE = re.compile(r'node: \{ title: "([^"]+)" label: "[^"]*\\n(\d+) bytes \(([\w,]+)\)')

@@ -18,7 +18,7 @@ TARGET_PERCENT = 95
 WORK = ROOT / "build/coverage"
 C_PROGRAMS = [
     "tests/c/*.c",
-    *(f"tests/core/checkpoints/{name}.c" for name in ("faults", "kernels")),
+    *(f"tests/core/checkpoints/{name}.c" for name in ("faults", "real_parts", "kernels")),
 ]
 INSTRUMENT = ["-fprofile-instr-generate", "-fcoverage-mapping"]
 

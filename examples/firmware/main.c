@@ -82,7 +82,9 @@ int main(void) {
     const fstep_status loaded = fstep_store_load(optimizer, NULL, &flash, &error);
     if (loaded != FSTEP_NOT_FOUND) {
         check(loaded);
-        board_print("resumed from flash\n");
+        const bool stale = error.reason == FSTEP_MAY_BE_STALE;
+        board_print(stale ? "resumed from flash, but a newer save may be lost\n"
+                          : "resumed from flash\n");
     }
     const fstep_progress *progress = fstep_get_progress(fstep_next_group(optimizer, NULL));
     report(progress->step);

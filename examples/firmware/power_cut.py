@@ -1,6 +1,5 @@
 """Cuts the device's power in mid-save, boots it again, and compares its end with the host's."""
 
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -26,15 +25,10 @@ def boot(title: str, command: list[str | Path], folder: Path, expected: int = 0)
         sys.exit(f"it ended with status {status}, not {expected}")
 
 
-def newest_checkpoint(folder: Path) -> Path:
-    """Each half of the flash starts with a safetensors file, whose header gives its length."""
-    flash, files = (folder / "flash.bin").read_bytes(), []
-    for index, half in enumerate([flash[: FLASH_BYTES // 2], flash[FLASH_BYTES // 2 :]]):
-        start = 8 + int.from_bytes(half[:8], "little")
-        size = max(tensor["data_offsets"][1] for tensor in json.loads(half[8:start]).values())
-        files.append(folder / f"slot{index}.safetensors")
-        files[-1].write_bytes(half[: start + size])
-    return max(files, key=lambda file: firmstep.load_checkpoint(file).groups[0].step_count)
+def newest_checkpoint(folder: Path) -> bytes:
+    """Takes it out of the dump of the flash, into a file of its own."""
+    firmstep.save_checkpoint(firmstep.load_checkpoint(folder / "flash.bin"), folder / "last.fstep")
+    return (folder / "last.fstep").read_bytes()
 
 
 def main(build: Path) -> None:
@@ -46,12 +40,11 @@ def main(build: Path) -> None:
     boot("Cortex-M4F, second boot", firmware, device)
     boot("This computer, unbroken", [build / "digits_host"], host)
 
-    file = newest_checkpoint(device)
-    checkpoint = firmstep.load_checkpoint(file)
-    print(f"\nPython opens {file}, at step {checkpoint.groups[0].step_count}:")
+    checkpoint = firmstep.load_checkpoint(device / "flash.bin")
+    print(f"\nPython opens the device's flash, at step {checkpoint.groups[0].step_count}:")
     for name, weights in checkpoint.params.items():
         print(f"  {name} {weights.shape}")
-    if file.read_bytes() != newest_checkpoint(host).read_bytes():
+    if newest_checkpoint(device) != newest_checkpoint(host):
         sys.exit("the device's last checkpoint differs from the host's")
     print("Its weights and moments have the same bits as the host's.\n")
 

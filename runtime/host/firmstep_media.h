@@ -22,7 +22,7 @@ typedef struct fstep_file {
 } fstep_file;
 
 /* `size` is the file's, or for a save the most that it may reach. After a failure errno has the
- * cause. Nothing is synced: that and a rename are the caller's part. */
+ * cause. A save syncs the file. Renaming it, and syncing its folder, are the caller's part. */
 fstep_medium fstep_file_medium(fstep_file *file, size_t size);
 /* To either medium the caller adds a buffer; 512 KiB is quickest. */
 fstep_medium fstep_memory_medium(void *memory, size_t size);

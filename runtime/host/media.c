@@ -8,7 +8,10 @@
 #include <unistd.h>
 
 #define SMALL_READ 2048
+#define LARGEST_TRANSFER ((size_t)1 << 30) /* macOS refuses one of 2^31 bytes */
 #define WRITE_BEHIND ((size_t)4 << 20)
+
+static size_t capped(size_t size) { return size < LARGEST_TRANSFER ? size : LARGEST_TRANSFER; }
 
 /* Moves past what one read or write did. False if there is no point in going on. */
 static bool advance(ssize_t result, size_t *done) {
@@ -47,7 +50,7 @@ static bool read_file(void *context, size_t offset, void *data, size_t size) {
         done = read_by_window(file, offset, data, size) ? size : 0;
         __atomic_clear(&file->busy, __ATOMIC_RELEASE);
     }
-    while (done < size && advance(pread(file->descriptor, (char *)data + done, size - done,
+    while (done < size && advance(pread(file->descriptor, (char *)data + done, capped(size - done),
                                         (off_t)(offset + done)),
                                   &done)) {
     }
@@ -60,11 +63,12 @@ static bool write_file(void *context, size_t offset, const void *data, size_t si
     const int file = owner->descriptor;
     const char *bytes = data;
     size_t done = 0;
-    while (done < size &&
-           advance(pwrite(file, bytes + done, size - done, (off_t)(offset + done)), &done)) {
+    while (
+        done < size &&
+        advance(pwrite(file, bytes + done, capped(size - done), (off_t)(offset + done)), &done)) {
     }
 #ifdef SYNC_FILE_RANGE_WRITE
-    /* The disk starts now, which leaves little for the caller's fsync. */
+    /* The disk starts now, which leaves little for the sync. */
     const size_t from = offset - offset % WRITE_BEHIND, passed = offset + size - from;
     if (done == size && passed >= WRITE_BEHIND) {
         sync_file_range(file, (off_t)from, (off_t)(passed - passed % WRITE_BEHIND),
@@ -74,12 +78,32 @@ static bool write_file(void *context, size_t offset, const void *data, size_t si
     return done == size;
 }
 
+/* The file system has no such call, and so nothing more can be done. */
+static bool is_unsupported(int cause) {
+    return cause == EINVAL || cause == ENOSYS || cause == ENOTTY || cause == ENOTSUP;
+}
+
+static bool sync_file(void *context) {
+    const int file = ((fstep_file *)context)->descriptor;
+#ifdef F_FULLFSYNC /* on macOS, fsync leaves the data in the drive's cache */
+    if (fcntl(file, F_FULLFSYNC) != -1) {
+        return true;
+    }
+    if (!is_unsupported(errno)) {
+        return false;
+    }
+#endif
+    return fsync(file) == 0 || is_unsupported(errno);
+}
+
 fstep_medium fstep_file_medium(fstep_file *file, size_t size) {
     return (fstep_medium){.context = file,
                           .read = read_file,
                           .write = write_file,
+                          .sync = sync_file,
                           .size = size,
-                          .concurrent_reads = true};
+                          .concurrent_reads = true,
+                          .direct_writes = true};
 }
 
 static bool read_memory(void *context, size_t offset, void *data, size_t size) {
@@ -97,5 +121,6 @@ fstep_medium fstep_memory_medium(void *memory, size_t size) {
                           .read = read_memory,
                           .write = write_memory,
                           .size = size,
-                          .concurrent_reads = true};
+                          .concurrent_reads = true,
+                          .direct_writes = true};
 }

@@ -1,4 +1,5 @@
-/* Gives the loader records that are already in memory. */
+/* Gives the loader records that are already in memory. The rules are the loader's; only the copy is
+ * here, since going through a medium and its checksums takes three times as long. */
 #include "../src/checkpoint/loader.h"
 #include "firmstep_media.h"
 

@@ -37,6 +37,8 @@ typedef enum fstep_status {
 
 /* The high byte of a reason is its status. */
 typedef enum fstep_reason {
+    FSTEP_MAY_BE_STALE = 0x0001, /* comes with FSTEP_OK, from calls that read a store */
+
     FSTEP_STEP_PENDING = 0x0200,
     FSTEP_NO_STEP_PENDING,
     FSTEP_HALF_LOADED,
@@ -93,7 +95,8 @@ typedef enum fstep_reason {
     FSTEP_OTHER_GROUP,
     FSTEP_OTHER_SHAPE,
     FSTEP_NOT_IN_CHECKPOINT,
-    FSTEP_ONLY_IN_CHECKPOINT
+    FSTEP_ONLY_IN_CHECKPOINT,
+    FSTEP_BAD_WEIGHT
 } fstep_reason;
 
 typedef struct fstep_error {
@@ -385,7 +388,7 @@ void fstep_decode_moment(const fstep_codec *codec, fstep_backend backend, size_t
 
 /* A file, or a stretch of flash. Each callback returns true on success, and must not call the
  * optimizer. Reads have any offset and size. Writes start at multiples of `write_size` and are
- * multiples of it long, padded with 0xFF. Their `data` may have any alignment. */
+ * multiples of it long, padded with 0xFF. Their `data` is the buffer. */
 typedef struct fstep_medium {
     void *context;
     bool (*read)(void *context, size_t offset, void *data, size_t size);
@@ -397,6 +400,7 @@ typedef struct fstep_medium {
     void *buffer;
     size_t buffer_size; /* at least FSTEP_MIN_BUFFER and `write_size`, and longer than any name */
     bool concurrent_reads; /* lets a large load call `read` on the optimizer's threads */
+    bool direct_writes;    /* lets `write` be given a tensor's own memory, of any alignment */
 } fstep_medium;
 
 typedef struct fstep_property {
@@ -418,19 +422,23 @@ typedef struct fstep_contents {
 } fstep_contents;
 
 /* Writes from the medium's origin on, and syncs. This alone is not safe against power loss: use a
- * store, or rename a new file. `size` may be NULL. Without a medium, only `size` is worked out. */
+ * store, or rename a new file. `size` may be NULL. Without a medium, only `size` is worked out.
+ * A parameter or moment that holds NaN or infinity is refused before anything is written. */
 fstep_status fstep_save(const fstep_optimizer *optimizer, const fstep_contents *contents,
                         const fstep_medium *medium, size_t *size, fstep_error *error);
 
-/* Reads the medium twice: to verify it all, then to load it. If it fails or changes in between,
+/* Loads what fstep_save wrote at the origin; a store needs fstep_store_load.
+ * Reads the medium twice: to verify it all, then to load it. If it fails or changes in between,
  * calls that change or save the optimizer return FSTEP_INVALID_STATE until a load succeeds.
  * The error's subject may point into the medium's buffer. */
 fstep_status fstep_load(fstep_optimizer *optimizer, const fstep_contents *contents,
                         const fstep_medium *medium, fstep_error *error);
 
 /* A store keeps a checkpoint in each half of a medium, and overwrites the older. Whenever power or
- * a callback fails, it then yields the old checkpoint or the new. A read of a half-written cell
- * must succeed, with any bytes. An empty store gives FSTEP_NOT_FOUND. */
+ * a callback fails, it then yields the old checkpoint or the new. `read` may fail on cells that are
+ * half written or erased. An empty store gives FSTEP_NOT_FOUND, unless none of it can be read.
+ * After a load that succeeds, `error->reason` is FSTEP_MAY_BE_STALE if the other half is unusable
+ * and may have been the newer, and otherwise zero. */
 fstep_status fstep_store_save(const fstep_optimizer *optimizer, const fstep_contents *contents,
                               const fstep_medium *store, fstep_error *error);
 fstep_status fstep_store_load(fstep_optimizer *optimizer, const fstep_contents *contents,
@@ -485,18 +493,22 @@ typedef struct fstep_cursor {
 
 typedef struct fstep_reader {
     fstep_summary summary;
-    size_t size, group_count;
+    size_t start, size; /* of the checkpoint, which starts at the origin unless it is in a store */
+    size_t group_count;
     fstep_record record; /* its pointers to data are NULL, and its name is in the buffer */
     size_t offsets[1 + FSTEP_MAX_MOMENTS]; /* from the origin to its values, then its moments */
+    bool in_store;
     /* Private. */
+    bool unsound;
+    uint8_t crc_method;
     const fstep_medium *medium;
     fstep_cursor manifest, data;
     size_t records_left, sizes[FSTEP_MAX_RANK];
-    unsigned crc_method;
-    bool unsound;
 } fstep_reader;
 
-/* Verifies all but the tensors' data. fstep_next_record then gives records up to FSTEP_END. */
+/* Verifies all but the tensors' data. fstep_next_record then gives records up to FSTEP_END.
+ * Of a store it opens the newest checkpoint, and sets `error->reason` as fstep_store_load does. If
+ * the medium gives no write or erase size, it may be a dump of up to 128 MiB with a store in it. */
 fstep_status fstep_open_checkpoint(fstep_reader *reader, const fstep_medium *medium,
                                    fstep_error *error);
 fstep_status fstep_next_record(fstep_reader *reader, fstep_error *error);

@@ -43,3 +43,13 @@ def test_the_work_of_set_up_and_step_grows_nearly_linearly(tmp_path):
     few, many = (int(run(program, count)) / count for count in (200, 10_000))
     assert few > 10
     assert many < 2.5 * few
+
+
+def test_the_file_medium_suits_the_system_calls_of_macos(tmp_path):
+    output = run(build(tmp_path / "macos", ROOT / "tests/core/checkpoints/macos.c"))
+    assert output.splitlines() == [
+        "read 1, written 1",
+        "synced 1: 1 full, 0 plain",
+        "synced 1: 0 full, 1 plain",  # a file system without F_FULLFSYNC
+        "synced 0: 0 full, 0 plain",  # an I/O error
+    ]

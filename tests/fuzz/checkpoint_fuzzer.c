@@ -78,8 +78,12 @@ static void check_usable(fstep_optimizer *optimizer, const fstep_contents *conte
     static uint8_t bytes[4096];
     static float gradient[37] = {1, -2};
     const fstep_medium medium = medium_of(&(file){bytes, 0}, sizeof bytes);
-    REQUIRE(!fstep_save(optimizer, contents, &medium, NULL, NULL));
-    REQUIRE(!fstep_load(optimizer, contents, &medium, NULL));
+    fstep_error error;
+    if (fstep_save(optimizer, contents, &medium, NULL, &error) == FSTEP_OK) {
+        REQUIRE(!fstep_load(optimizer, contents, &medium, NULL));
+    } else {
+        REQUIRE(error.reason == FSTEP_BAD_WEIGHT); /* which loads, so that it can be mended */
+    }
     const fstep_tensor gradients = {"b", gradient, FSTEP_FLOAT32, 1, vector, NULL};
     REQUIRE(!fstep_step(optimizer, &gradients, 1, NULL, NULL));
 }
@@ -99,7 +103,7 @@ static void try_to_load(uint8_t *bytes, size_t size) {
             REQUIRE(!memcmp(&before, &world, sizeof world) && strlen(error.subject) > 0);
             continue;
         }
-        REQUIRE(verifies || contents.weights_only);
+        REQUIRE(verifies || reader.in_store || contents.weights_only);
         check_usable(optimizer, &contents);
 
         /* The same file on a medium that answers wrongly once. */
@@ -133,6 +137,21 @@ static bool make_checksums_valid(uint8_t *bytes, size_t size) {
     return true;
 }
 
+static void try_as_a_store(uint8_t *bytes, size_t size) {
+    const fstep_medium store = medium_of(&(file){bytes, 0}, size);
+    fstep_optimizer *optimizer = create((fstep_summary){0}, false);
+    before = world;
+    if (fstep_store_load(optimizer, NULL, &store, NULL) != FSTEP_OK) {
+        REQUIRE(!memcmp(&before, &world, sizeof world));
+    }
+    /* Whatever was there, what has just been saved is what loads. */
+    world.other = 7;
+    if (fstep_store_save(optimizer, NULL, &store, NULL) == FSTEP_OK) {
+        world.other = 0;
+        REQUIRE(!fstep_store_load(optimizer, NULL, &store, NULL) && world.other == 7);
+    }
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     uint8_t *bytes = memcpy(malloc(size), data, size);
@@ -140,6 +159,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (make_checksums_valid(bytes, size)) {
         try_to_load(bytes, size);
     }
+    try_as_a_store(memcpy(bytes, data, size), size);
     free(bytes);
     return 0;
 }

@@ -24,7 +24,7 @@ def test_the_example_learns_through_a_power_cut(tmp_path):
     assert re.findall(steps, first)[-1] == re.findall(steps, second)[0]
     assert int(re.findall(steps, second)[-1][1]) >= 0.95 * 357
     assert "the same bits as the host's" in output
-    assert load_file(tmp_path / "device/slot0.safetensors")["output.weight"].shape == (10, 32)
+    assert load_file(tmp_path / "device/last.fstep")["output.weight"].shape == (10, 32)
 
 
 def test_what_is_unused_drops_out(core):

@@ -14,7 +14,8 @@ import numpy as np
 from .._base.errors import InvalidExternalData
 from .._base.files import FilePath, expand, reading
 from .._base.tensors import Array, placeholder
-from .kinds import OPENING_BYTES, Kind, kind_of
+from .checkpoint.media import holds_a_store
+from .kinds import CHECKPOINT, OPENING_BYTES, Kind, kind_of
 
 MAX_FILE_BYTES = 2**31 - 1
 """The limit of both FlatBuffers and protobuf."""
@@ -36,7 +37,8 @@ class Source:
         self._allowance = times * self.size
 
     def kind(self) -> Kind | None:
-        return kind_of(self.peek(0, min(OPENING_BYTES, self.size)))
+        kind = kind_of(self.peek(0, min(OPENING_BYTES, self.size)))
+        return CHECKPOINT if kind is None and holds_a_store(self._file) else kind
 
     def peek(self, offset: int, count: int) -> bytes:
         """A few bytes, which are not counted."""

@@ -3,6 +3,7 @@
 import argparse
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -14,6 +15,7 @@ from .._formats.checkpoint.model import Checkpoint, GroupRecord
 from .._schedules import Schedule
 from .._settings import ALGORITHMS
 from ._formats import FORMATS, format_of
+from ._output import escaped
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     kind = format_of(args.file)
-    checkpoint = FORMATS[kind].outline(args.file)
+    with warnings.catch_warnings(record=True) as doubts:
+        warnings.simplefilter("always")
+        checkpoint = FORMATS[kind].outline(args.file)
+    notes = [str(doubt.message) for doubt in doubts]
     size = os.path.getsize(expand(args.file))
     data = {
         "file": args.file,
@@ -36,10 +41,13 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
         "params": _tensor_data(checkpoint.params, checkpoint.nominal),
         "frozen": _tensor_data(checkpoint.frozen, checkpoint.nominal),
         "properties": {name: _plain(value) for name, value in checkpoint.properties.items()},
+        "notes": notes,
     }
     title = f"{format_name(args.file)}: {FORMATS[kind].title}, {format_size(size)}"
     title += ", checksums correct" * (kind == "firmstep") + ", nominal" * checkpoint.nominal
-    return data, "\n".join([title, *_lines(checkpoint)])
+    return data, "\n".join(
+        [title, *(f"note: {escaped(note)}" for note in notes), *_lines(checkpoint)]
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -9,7 +9,8 @@ from .._base.errors import InvalidArgument
 from .._base.patterns import matching
 from .._base.sizes import format_size
 from .._optimizer.plan import Plan, choices, plan
-from .._settings import ALGORITHMS, CODECS
+from .._settings import ALGORITHMS, CODECS, make_hyper
+from ..lowlevel import lib
 from ._c_header import c_header
 from ._shapes import Entry, read_shapes
 
@@ -52,7 +53,8 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
         "trainable": shapes,
     }
     if args.c_header:
-        moments = 2 + args.amsgrad if need.algorithm != "sgd" else int(bool(args.momentum))
+        algorithm = ALGORITHMS[need.algorithm]
+        moments = lib.fstep_moment_count(algorithm.cdata, make_hyper(algorithm, _settings(args)))
         header = c_header(need, shapes, args.groups, moments, budget)
         return {**data, "c_header": header}, header
     parts = [str(need), _beside(need, model, shapes), _choices(data["choices"])]
@@ -77,8 +79,11 @@ def _plan(shapes: dict[str, tuple[int, ...]], args: argparse.Namespace) -> Plan:
         raise InvalidArgument(f"--groups must be from 1 to {len(shapes)}, the number of tensors")
     # A group costs the same whichever tensors it holds.
     groups = [{"params": shapes}] + [{"params": {}}] * (args.groups - 1)
-    given = {name: value for name in ("amsgrad", "momentum") if (value := getattr(args, name))}
-    return plan(groups, args.algorithm, state_dtype=args.state_dtype, **given)
+    return plan(groups, args.algorithm, state_dtype=args.state_dtype, **_settings(args))
+
+
+def _settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name in ("amsgrad", "momentum") if (value := getattr(args, name))}
 
 
 def _fits(nbytes: int, budget: int | None) -> bool | None:

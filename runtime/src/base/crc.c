@@ -73,22 +73,39 @@ uint32_t fstep_crc(fstep_crc_method method, uint32_t crc, const void *data, size
                                           : by_table)(~crc, data, size);
 }
 
-#else
+#elif FSTEP_HAS_NEON
 
+#if defined(__linux__) && __STDC_HOSTED__
+#include <sys/auxv.h>
+#endif
+
+/* CRC32X is optional in Armv8.0, and only the operating system may ask the CPU for it. */
 fstep_crc_method fstep_fastest_crc(void) {
-    return FSTEP_HAS_NEON ? FSTEP_CRC_NARROW : FSTEP_CRC_BY_TABLE;
+#if defined(__ARM_FEATURE_CRC32)
+    return FSTEP_CRC_NARROW;
+#elif defined(HWCAP_CRC32)
+    return getauxval(AT_HWCAP) & HWCAP_CRC32 ? FSTEP_CRC_NARROW : FSTEP_CRC_BY_TABLE;
+#else
+    return FSTEP_CRC_BY_TABLE;
+#endif
 }
 
 uint32_t fstep_crc(fstep_crc_method method, uint32_t crc, const void *data, size_t size) {
     const uint8_t *bytes = data;
     crc = ~crc;
-#if FSTEP_HAS_NEON /* Armv8.1 requires this instruction, and every Armv8.0 Cortex-A has it */
     for (uint64_t word; method && size >= sizeof word; size -= sizeof word, bytes += sizeof word) {
         __builtin_memcpy(&word, bytes, sizeof word);
-        __asm__(".arch_extension crc\n\tcrc32x %w0, %w0, %x1" : "+r"(crc) : "r"(word));
+        __asm__ volatile(".arch_extension crc\n\tcrc32x %w0, %w0, %x1" : "+r"(crc) : "r"(word));
     }
-#endif
-    (void)method;
     return ~by_table(crc, bytes, size);
+}
+
+#else
+
+fstep_crc_method fstep_fastest_crc(void) { return FSTEP_CRC_BY_TABLE; }
+
+uint32_t fstep_crc(fstep_crc_method method, uint32_t crc, const void *data, size_t size) {
+    (void)method;
+    return ~by_table(~crc, data, size);
 }
 #endif

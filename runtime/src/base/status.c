@@ -36,6 +36,11 @@ const char *fstep_status_text(fstep_status status) {
 /* One table for each status, in which a reason's low byte is its row. */
 #define ROW(reason) (0xFF & (reason))
 
+static const char *const of_success[] = {
+    [ROW(FSTEP_SOUND)] = "has no fault",
+    [ROW(FSTEP_MAY_BE_STALE)] = "has an unusable checkpoint that may be newer than the one read",
+};
+
 static const char *const of_state[] = {
     [ROW(FSTEP_STEP_PENDING)] = "commit or abort the prepared step first",
     [ROW(FSTEP_NO_STEP_PENDING)] = "no step is prepared",
@@ -106,6 +111,7 @@ static const char *const of_data[] = {
     [ROW(FSTEP_OTHER_SHAPE)] = "has another shape or dtype in the checkpoint",
     [ROW(FSTEP_NOT_IN_CHECKPOINT)] = "is missing from the checkpoint",
     [ROW(FSTEP_ONLY_IN_CHECKPOINT)] = "is in the checkpoint but not in this optimizer",
+    [ROW(FSTEP_BAD_WEIGHT)] = "holds NaN or infinity, so nothing was saved",
 };
 
 const char *fstep_reason_text(fstep_reason reason) {
@@ -113,6 +119,7 @@ const char *fstep_reason_text(fstep_reason reason) {
         uint8_t status, count;
         const char *const *texts;
     } tables[] = {
+        {FSTEP_OK, COUNT(of_success), of_success},
         {FSTEP_INVALID_STATE, COUNT(of_state), of_state},
         {FSTEP_INVALID_ARGUMENT, COUNT(of_arguments), of_arguments},
         {FSTEP_NOT_FOUND, COUNT(of_absence), of_absence},

@@ -18,6 +18,7 @@
 #define FSTEP_LARGE_CPU (SIZE_MAX > UINT32_MAX) /* where speed is worth more code */
 #define FSTEP_MAGIC 0x706574736D726966u         /* "firmstep" */
 #define FSTEP_THE_FILE "the checkpoint"
+#define FSTEP_THE_STORE "the store"
 #define FSTEP_INT8_BLOCK_BYTES ((size_t)FSTEP_MOMENT_BYTES(FSTEP_BLOCK, FSTEP_INT8))
 
 typedef struct fstep_stored_preamble {

@@ -33,7 +33,8 @@ fstep_status fstep_load(fstep_optimizer *optimizer, const fstep_contents *conten
     fstep_reader *reader = &from.reader;
     fstep_loader load = {.optimizer = optimizer, .contents = contents, .error = error};
     FSTEP_TRY(fstep_start_load(&load));
-    FSTEP_TRY(fstep_open_checkpoint(reader, medium, error));
+    FSTEP_TRY(fstep_check_medium(medium, false, error));
+    FSTEP_TRY(fstep_refuse_file(error, fstep_open(reader, medium)));
     from.manifest = reader->manifest;
     from.data = reader->data;
     from.record_count = reader->records_left;

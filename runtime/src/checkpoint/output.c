@@ -35,13 +35,13 @@ void fstep_put(fstep_writer *writer, const void *data, size_t size) {
     for (const uint8_t *next = data; size && !writer->fault;) {
         const size_t piece = fstep_min(size, writer->capacity - writer->buffered);
         uint8_t *const room = (uint8_t *)medium->buffer + writer->buffered;
-        const bool fills_it_alone = piece == writer->capacity;
-        if (!fills_it_alone && next != room) {
+        const bool direct = !FSTEP_COMPACT && medium->direct_writes && piece == writer->capacity;
+        if (!direct && next != room) {
             __builtin_memcpy(room, next, piece);
         }
         writer->position += piece;
         if ((writer->buffered += piece) == writer->capacity) {
-            emit(writer, fills_it_alone ? next : medium->buffer);
+            emit(writer, direct ? next : medium->buffer);
         }
         next += piece;
         size -= piece;

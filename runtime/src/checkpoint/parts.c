@@ -126,8 +126,3 @@ fstep_reason fstep_verify(const fstep_medium *medium) {
     } while (reader.record.kind != FSTEP_END);
     return reader.unsound ? FSTEP_BAD_MOMENT : FSTEP_SOUND;
 }
-
-fstep_status fstep_verify_checkpoint(const fstep_medium *medium, fstep_error *error) {
-    FSTEP_TRY(fstep_check_medium(medium, false, error));
-    return fstep_refuse_file(error, fstep_verify(medium));
-}

@@ -79,7 +79,7 @@ static fstep_reason open_frame(fstep_reader *reader, fstep_stored_preamble *prea
 fstep_reason fstep_open(fstep_reader *reader, const fstep_medium *medium) {
     __builtin_memset(reader, 0, sizeof *reader);
     reader->medium = medium;
-    reader->crc_method = fstep_fastest_crc();
+    reader->crc_method = (uint8_t)fstep_fastest_crc();
     fstep_stored_preamble preamble;
     FSTEP_PASS_ON(open_frame(reader, &preamble));
     if (preamble.version > FSTEP_FORMAT_VERSION) {
@@ -92,13 +92,4 @@ fstep_reason fstep_open(fstep_reader *reader, const fstep_medium *medium) {
     const bool sensible = preamble.version && preamble.record_count <= FSTEP_MAX_RECORDS &&
                           fstep_is_known(&reader->summary);
     return sensible ? FSTEP_SOUND : FSTEP_MALFORMED;
-}
-
-fstep_status fstep_open_checkpoint(fstep_reader *reader, const fstep_medium *medium,
-                                   fstep_error *error) {
-    if (!reader) {
-        return fstep_fail(error, FSTEP_NULL_ARGUMENT, "reader");
-    }
-    FSTEP_TRY(fstep_check_medium(medium, false, error));
-    return fstep_refuse_file(error, fstep_open(reader, medium));
 }

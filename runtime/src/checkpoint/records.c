@@ -22,5 +22,6 @@ fstep_status fstep_save_records(const fstep_summary *summary, const fstep_record
     if (!fstep_is_known(summary)) {
         return fstep_fail(error, FSTEP_BAD_CHOICE, "summary");
     }
-    return fstep_write(summary, walk_list, &(list_source){records, count}, medium, size, error);
+    const fstep_target target = {medium, size, medium != NULL};
+    return fstep_write(&target, summary, walk_list, &(list_source){records, count}, error);
 }

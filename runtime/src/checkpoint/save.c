@@ -77,8 +77,8 @@ static void walk_optimizer(const void *source, fstep_writer *writer) {
     }
 }
 
-fstep_status fstep_save(const fstep_optimizer *optimizer, const fstep_contents *contents,
-                        const fstep_medium *medium, size_t *size, fstep_error *error) {
+fstep_status fstep_save_to(const fstep_target *target, const fstep_optimizer *optimizer,
+                           const fstep_contents *contents, fstep_error *error) {
     FSTEP_TRY(fstep_check_idle(optimizer, error));
     FSTEP_TRY(fstep_check_contents(optimizer, &contents, error));
     const fstep_config *config = &optimizer->config;
@@ -87,5 +87,10 @@ fstep_status fstep_save(const fstep_optimizer *optimizer, const fstep_contents *
         summary = (fstep_summary){.max_grad_norm = -1};
     }
     const live_source source = {optimizer, contents};
-    return fstep_write(&summary, walk_optimizer, &source, medium, size, error);
+    return fstep_write(target, &summary, walk_optimizer, &source, error);
+}
+
+fstep_status fstep_save(const fstep_optimizer *optimizer, const fstep_contents *contents,
+                        const fstep_medium *medium, size_t *size, fstep_error *error) {
+    return fstep_save_to(&(fstep_target){medium, size, medium != NULL}, optimizer, contents, error);
 }

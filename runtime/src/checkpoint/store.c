@@ -1,147 +1,108 @@
-/* Two checkpoints on raw flash, of which a save overwrites the older.
- *
- *   | checkpoint ...      seal | checkpoint ...      seal |
- *
- * A seal holds a sequence number. It is erased first and written last, after the checkpoint has
- * been read back, so a slot counts only once it is whole. */
+/* Saves an optimizer to a store, and loads it from there. */
+#include "store.h"
+
 #include "reader.h"
+#include "writer.h"
 
-typedef struct seal {
-    uint64_t magic;
-    uint32_t sequence, complement;
-} seal;
-
-typedef struct slots {
-    const fstep_medium *store;
-    size_t slot_bytes, seal_bytes;
-    fstep_medium checkpoint; /* the chosen slot, without its seal */
-    uint32_t sequence;
-} slots;
-
-static fstep_status lay_out(const fstep_medium *store, slots *both, fstep_error *error) {
-    FSTEP_TRY(fstep_check_medium(store, false, error));
-    const size_t page = fstep_unit(store->write_size);
-    const size_t block = store->erase_size ? store->erase_size : page;
-    both->store = store;
-    both->slot_bytes = store->size / 2 / block * block;
-    both->seal_bytes = (sizeof(seal) + page - 1) / page * page;
-    both->checkpoint = *store;
-    both->sequence = 0;
-    if (block % page || store->origin % block || (store->erase && !store->erase_size) ||
-        both->slot_bytes <= both->seal_bytes) {
-        return fstep_fail(error, FSTEP_BAD_MEDIUM, "erase_size");
-    }
-    both->checkpoint.size = both->slot_bytes - both->seal_bytes;
-    return FSTEP_OK;
+static fstep_status lay_out(fstep_store *store, const fstep_medium *medium, fstep_error *error) {
+    FSTEP_TRY(fstep_check_medium(medium, false, error));
+    return fstep_lay_out_store(store, medium) ? FSTEP_OK
+                                              : fstep_fail(error, FSTEP_BAD_MEDIUM, "erase_size");
 }
 
-static void choose(slots *both, size_t slot) {
-    both->checkpoint.origin = both->store->origin + slot * both->slot_bytes;
-}
-
-static size_t seal_offset(const slots *both) {
-    return both->checkpoint.origin + both->checkpoint.size;
-}
-
-static bool read_seal(const slots *both, void *to) {
-    return both->store->read(both->store->context, seal_offset(both), to, sizeof(seal));
-}
-
-static bool is_damage(fstep_reason reason) {
-    return reason >= FSTEP_NOT_A_CHECKPOINT && reason <= FSTEP_MALFORMED;
-}
-
-/* Chooses the newest slot that verifies. A read that fails is not damage: the newer checkpoint may
- * be fine, so it must be neither passed over nor overwritten. */
-static fstep_reason find_newest(slots *both) {
-    seal seals[2];
-    for (size_t slot = 0; slot < 2; ++slot) {
-        choose(both, slot);
-        if (!read_seal(both, &seals[slot])) {
-            return FSTEP_READ_FAILED;
-        }
-    }
-    fstep_reason fault = FSTEP_NO_CHECKPOINT;
-    size_t slot = seals[1].sequence - seals[0].sequence < 0x80000000u; /* sequences wrap */
-    for (int tried = 0; tried < 2; ++tried, slot = !slot) {
-        if (seals[slot].magic == FSTEP_MAGIC && seals[slot].sequence == ~seals[slot].complement) {
-            choose(both, slot);
-            both->sequence = seals[slot].sequence;
-            fault = fstep_verify(&both->checkpoint);
-            if (!is_damage(fault)) {
-                break;
-            }
-        }
-    }
-    return fault;
-}
+/* ---- Loading ------------------------------------------------------------------------------- */
 
 fstep_status fstep_store_load(fstep_optimizer *optimizer, const fstep_contents *contents,
-                              const fstep_medium *store, fstep_error *error) {
-    slots both;
-    FSTEP_TRY(lay_out(store, &both, error));
-    const fstep_reason fault = find_newest(&both);
-    if (fault == FSTEP_NO_CHECKPOINT) {
-        return fstep_fail(error, fault, "the store");
+                              const fstep_medium *medium, fstep_error *error) {
+    fstep_store store;
+    FSTEP_TRY(lay_out(&store, medium, error));
+    if (!fstep_survey(&store)) {
+        return fstep_refuse_file(error, FSTEP_READ_FAILED);
     }
-    FSTEP_TRY(fstep_refuse_file(error, fault));
-    return fstep_load(optimizer, contents, &both.checkpoint, error);
+    /* Flash that cannot be read at all may be blank, but saying so of a dead one would lose it. */
+    const bool dead = store.found[0].seal == FSTEP_SEAL_UNREADABLE &&
+                      store.found[1].seal == FSTEP_SEAL_UNREADABLE;
+    if (fstep_holds_nothing(&store) && !dead) {
+        return fstep_fail(error, FSTEP_NO_CHECKPOINT, FSTEP_THE_STORE);
+    }
+    FSTEP_TRY(fstep_refuse_file(error, (fstep_reason)store.found[store.newest].fault));
+    fstep_choose_half(&store, store.newest);
+    FSTEP_TRY(fstep_load(optimizer, contents, &store.medium, error));
+    return fstep_fail(error, fstep_doubt(&store), FSTEP_THE_STORE); /* either way FSTEP_OK */
 }
 
-/* Writes the chosen slot's seal, and reads it back. */
-static bool write_seal(const slots *both, uint64_t magic) {
-    const fstep_medium *store = both->store;
-    const seal wanted = {magic, both->sequence + 1, ~(both->sequence + 1)};
-    __builtin_memset(store->buffer, 0xFF, both->seal_bytes);
-    __builtin_memcpy(store->buffer, &wanted, sizeof wanted);
-    return store->write(store->context, seal_offset(both), store->buffer, both->seal_bytes) &&
-           fstep_sync(store) && read_seal(both, store->buffer) &&
-           __builtin_memcmp(store->buffer, &wanted, sizeof wanted) == 0;
+/* ---- Saving -------------------------------------------------------------------------------- */
+
+static size_t half_bytes(const fstep_store *store) {
+    return store->halves[1].origin - store->halves[0].origin;
 }
 
-/* Erases the seal's blocks, and then the `size` bytes that the checkpoint needs. */
-static bool clear_slot(const slots *both, size_t size) {
-    const fstep_medium *store = both->store;
-    if (!store->erase) {
-        return write_seal(both, 0);
+/* Writes the chosen half's seal, and reads it back. */
+static bool write_seal(const fstep_store *store, uint64_t magic) {
+    const fstep_medium *half = &store->medium;
+    const uint32_t sequence = store->found[store->newest].sequence + 1;
+    const fstep_seal wanted = {magic, sequence, ~sequence};
+    const size_t offset = fstep_seal_offset(store), size = half_bytes(store) - half->size;
+    __builtin_memset(half->buffer, 0xFF, size);
+    __builtin_memcpy(half->buffer, &wanted, sizeof wanted);
+    return half->write(half->context, offset, half->buffer, size) && fstep_sync(half) &&
+           half->read(half->context, offset, half->buffer, sizeof wanted) &&
+           __builtin_memcmp(half->buffer, &wanted, sizeof wanted) == 0;
+}
+
+/* Erases a half's first `size` bytes and then its seal. In the other order, a power cut could leave
+ * a stale checkpoint that looks like one whose seal was about to be written. */
+static bool clear_half(fstep_store *store, bool which, size_t size) {
+    const fstep_medium *half = &store->medium;
+    fstep_choose_half(store, which);
+    if (!half->erase) {
+        return write_seal(store, 0);
     }
-    for (size_t end = both->slot_bytes; end; end -= store->erase_size) {
-        const size_t start = end - store->erase_size;
-        if ((end > both->checkpoint.size || start < size) &&
-            !store->erase(store->context, both->checkpoint.origin + start)) {
+    for (size_t start = 0; start < half_bytes(store); start += half->erase_size) {
+        const bool needed = start < size || start + half->erase_size > half->size;
+        if (needed && !half->erase(half->context, half->origin + start)) {
             return false;
         }
     }
-    return fstep_sync(store);
+    return fstep_sync(half);
 }
 
-/* Chooses the slot that does not hold the newest checkpoint, and clears it. */
-static fstep_reason make_room(slots *both, size_t size) {
-    if (size > both->checkpoint.size) {
+/* Chooses the half that does not hold the newest checkpoint, and clears it. */
+static fstep_reason make_room(fstep_store *store, size_t size) {
+    if (size > store->halves[0].size) {
         return FSTEP_MEDIUM_FULL;
     }
-    const fstep_reason fault = find_newest(both);
-    if (fault == FSTEP_READ_FAILED || fault == FSTEP_BAD_MEDIUM) {
-        return fault;
+    /* A dead medium reads like blank flash with ECC. Only its sync can tell them apart. */
+    if (!fstep_survey(store) || !fstep_sync(&store->medium)) {
+        return FSTEP_READ_FAILED;
     }
-    choose(both, both->checkpoint.origin == both->store->origin);
-    return clear_slot(both, size) ? FSTEP_SOUND : FSTEP_WRITE_FAILED;
+    if (store->found[store->newest].fault == FSTEP_BAD_MEDIUM) {
+        return FSTEP_BAD_MEDIUM;
+    }
+    return clear_half(store, !store->newest, size) ? FSTEP_SOUND : FSTEP_WRITE_FAILED;
 }
 
-static fstep_reason verify_and_seal(const slots *both) {
-    const fstep_reason fault = fstep_verify(&both->checkpoint);
-    FSTEP_PASS_ON(is_damage(fault) ? FSTEP_WRITE_FAILED : fault);
-    return write_seal(both, FSTEP_MAGIC) ? FSTEP_SOUND : FSTEP_WRITE_FAILED;
+static fstep_reason verify_and_seal(fstep_store *store) {
+    const fstep_reason fault = fstep_verify(&store->medium);
+    FSTEP_PASS_ON(fstep_is_damage(fault) ? FSTEP_WRITE_FAILED : fault);
+    /* A seal that could not be made out may come back, with a later sequence than the new one. */
+    const fstep_finding *kept = &store->found[store->newest];
+    const bool may_return = kept->seal != FSTEP_SEAL_INTACT && !fstep_is_damage(kept->fault);
+    const bool done =
+        write_seal(store, FSTEP_MAGIC) && (!may_return || clear_half(store, store->newest, 1));
+    return done ? FSTEP_SOUND : FSTEP_WRITE_FAILED;
 }
 
 fstep_status fstep_store_save(const fstep_optimizer *optimizer, const fstep_contents *contents,
-                              const fstep_medium *store, fstep_error *error) {
-    slots both;
+                              const fstep_medium *medium, fstep_error *error) {
+    fstep_store store;
     size_t size;
-    FSTEP_TRY(fstep_check_medium(store, true, error));
-    FSTEP_TRY(lay_out(store, &both, error));
-    FSTEP_TRY(fstep_save(optimizer, contents, NULL, &size, error));
-    FSTEP_TRY(fstep_refuse_file(error, make_room(&both, size)));
-    FSTEP_TRY(fstep_save(optimizer, contents, &both.checkpoint, NULL, error));
-    return fstep_refuse_file(error, verify_and_seal(&both));
+    FSTEP_TRY(fstep_check_medium(medium, true, error));
+    FSTEP_TRY(lay_out(&store, medium, error));
+    fstep_target target = {.size = &size, .check_values = true};
+    FSTEP_TRY(fstep_save_to(&target, optimizer, contents, error));
+    FSTEP_TRY(fstep_refuse_file(error, make_room(&store, size)));
+    target.medium = &store.medium;
+    FSTEP_TRY(fstep_save_to(&target, optimizer, contents, error));
+    return fstep_refuse_file(error, verify_and_seal(&store));
 }

@@ -41,6 +41,36 @@ static FSTEP_NOINLINE void put_entry(fstep_writer *writer, const fstep_record *r
     fstep_put(writer, tensor->name, stored.name_length);
 }
 
+static bool holds_sound_values(const fstep_writer *writer, const fstep_part *part,
+                               fstep_dtype dtype, size_t moment) {
+    uint8_t order[FSTEP_MAX_RANK];
+    fstep_memory_order(&part->tensor, order);
+    if (fstep_is_dense(&part->tensor, order)) {
+        return fstep_is_sound(writer->crc_method, dtype, moment, part->tensor.data, part->bytes);
+    }
+    bool sound = true;
+    for (size_t at = 0; sound && at < part->bytes; at += sizeof(float)) {
+        uint8_t value[sizeof(float)];
+        fstep_copy_part(FSTEP_GATHER, part, at, sizeof value, value);
+        sound = fstep_is_sound(writer->crc_method, dtype, moment, value, sizeof value);
+    }
+    return sound;
+}
+
+static FSTEP_NOINLINE fstep_reason value_fault(const fstep_writer *writer,
+                                               const fstep_record *record) {
+    for (size_t index = record->kind == FSTEP_PARAMETER ? fstep_part_count(record) : 0; index--;) {
+        fstep_part part;
+        fstep_get_part(record, index, writer->state_dtype, &part);
+        /* Weights are float32, and like a first moment may have either sign. */
+        const fstep_dtype dtype = index ? writer->state_dtype : FSTEP_FLOAT32;
+        if (!holds_sound_values(writer, &part, dtype, index ? index - 1 : 0)) {
+            return index ? FSTEP_BAD_MOMENT : FSTEP_BAD_WEIGHT;
+        }
+    }
+    return FSTEP_SOUND;
+}
+
 static fstep_reason put_parts(fstep_writer *writer, const fstep_record *record) {
     for (size_t index = 0; index < fstep_part_count(record); ++index) {
         fstep_part part;
@@ -51,9 +81,6 @@ static fstep_reason put_parts(fstep_writer *writer, const fstep_record *record) 
         }
         if (writer->section == FSTEP_SURVEY) {
             writer->tensors_end = fstep_add(writer->tensors_end, part.stored_bytes);
-        } else if (index && !fstep_is_sound(writer->crc_method, writer->state_dtype, index - 1,
-                                            data, part.bytes)) {
-            return FSTEP_BAD_MOMENT; /* what would not load must not replace what does */
         } else if (fstep_is_row_major(&part)) {
             fstep_put(writer, data, part.bytes);
             fstep_put(writer, "\0\0", part.stored_bytes - part.bytes);
@@ -72,6 +99,8 @@ static fstep_reason put_section_of(fstep_writer *writer, const fstep_record *rec
         writer->group_count += record->kind == FSTEP_GROUP;
         put_entry(writer, record);
         return put_parts(writer, record);
+    case FSTEP_VALUES:
+        return value_fault(writer, record);
     case FSTEP_JSON:
         fstep_put_json(writer, record);
         return FSTEP_SOUND;
@@ -102,8 +131,8 @@ static void put_json(fstep_writer *writer, size_t manifest_bytes) {
     fstep_close_json(writer);
 }
 
-fstep_status fstep_write(const fstep_summary *summary, fstep_walk *walk, const void *source,
-                         const fstep_medium *medium, size_t *size, fstep_error *error) {
+fstep_status fstep_write(const fstep_target *target, const fstep_summary *summary, fstep_walk *walk,
+                         const void *source, fstep_error *error) {
     /* Measure. */
     fstep_writer writer = {.walk = walk,
                            .source = source,
@@ -127,10 +156,18 @@ fstep_status fstep_write(const fstep_summary *summary, fstep_walk *walk, const v
     if (total == SIZE_MAX) {
         return fstep_refuse_file(error, FSTEP_SIZE_OVERFLOW);
     }
-    if (size) {
-        *size = total;
+
+    /* A ruined run must not replace a good checkpoint, so this comes before the first write. */
+    if (target->check_values) {
+        writer.crc_method = fstep_fastest_crc();
+        put_section(&writer, FSTEP_VALUES);
+        FSTEP_TRY(fstep_refuse_if(error, writer.fault, writer.subject));
     }
-    if (size && !medium) {
+    if (target->size) {
+        *target->size = total;
+    }
+    const fstep_medium *medium = target->medium;
+    if (target->size && !medium) {
         return FSTEP_OK;
     }
     FSTEP_TRY(fstep_check_medium(medium, true, error));
@@ -143,7 +180,6 @@ fstep_status fstep_write(const fstep_summary *summary, fstep_walk *walk, const v
     writer.medium = medium;
     writer.capacity = medium->buffer_size / page * page;
     writer.position = 0;
-    writer.crc_method = fstep_fastest_crc();
     fstep_put(&writer, &json_bytes, sizeof json_bytes);
     put_json(&writer, manifest_bytes);
 

@@ -6,10 +6,18 @@
 
 typedef enum fstep_section {
     FSTEP_SURVEY, /* checks and counts the records */
+    FSTEP_VALUES, /* looks for NaN and infinity */
     FSTEP_JSON,
     FSTEP_MANIFEST,
     FSTEP_DATA
 } fstep_section;
+
+/* What is asked of a save. */
+typedef struct fstep_target {
+    const fstep_medium *medium; /* NULL to write nothing */
+    size_t *size;               /* may be NULL if there is a medium */
+    bool check_values;          /* must be set if there is a medium */
+} fstep_target;
 
 typedef struct fstep_writer fstep_writer;
 
@@ -50,7 +58,11 @@ void fstep_close_json(fstep_writer *writer);
 
 /* writer.c */
 void fstep_put_record(fstep_writer *writer, const fstep_record *record);
-fstep_status fstep_write(const fstep_summary *summary, fstep_walk *walk, const void *source,
-                         const fstep_medium *medium, size_t *size, fstep_error *error);
+fstep_status fstep_write(const fstep_target *target, const fstep_summary *summary, fstep_walk *walk,
+                         const void *source, fstep_error *error);
+
+/* save.c */
+fstep_status fstep_save_to(const fstep_target *target, const fstep_optimizer *optimizer,
+                           const fstep_contents *contents, fstep_error *error);
 
 #endif

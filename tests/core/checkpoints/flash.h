@@ -35,6 +35,9 @@ typedef struct flash {
     bool keeps_failing;
     bool lies; /* the failing call flips a bit and reports success */
     long calls, faults;
+    bool has_ecc;             /* a page that was cut short cannot be read until it is erased... */
+    bool blank_is_unreadable; /* ...and on some parts, not until it is written */
+    bool bad[FLASH_BYTES];    /* cells that cannot be read */
 } flash;
 
 static bool fails(flash *chip) {
@@ -49,6 +52,10 @@ static bool fails(flash *chip) {
 static bool read_flash(void *context, size_t offset, void *data, size_t size) {
     flash *chip = context;
     CHECK(size && offset + size <= FLASH_BYTES);
+    if (memchr(chip->bad + offset, true, size)) {
+        ++chip->faults;
+        return false;
+    }
     memcpy(data, chip->cells + offset, size);
     const bool failed = fails(chip);
     ((uint8_t *)data)[size / 2] ^= failed;
@@ -65,11 +72,15 @@ static bool change(flash *chip, size_t offset, const uint8_t *data, size_t size)
     for (size_t i = 0; i < (failed && !chip->lies ? size / 2 : size); ++i) {
         if (chip->power == 0) {
             chip->faults++;
+            if (chip->has_ecc && i) {
+                memset(chip->bad + offset + (i - 1) / chip->page * chip->page, true, chip->page);
+            }
             return false;
         }
         const bool erased = (chip->cells[offset + i] & chip->synced[offset + i]) == 0xFF;
         CHECK(!data || !chip->needs_erase || erased);
         chip->cells[offset + i] = data ? data[i] ^ (failed && i == 0) : 0xFF;
+        chip->bad[offset + i] = !data && chip->blank_is_unreadable;
         chip->power -= chip->power > 0;
     }
     return !failed || chip->lies;

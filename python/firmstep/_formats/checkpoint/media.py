@@ -84,10 +84,20 @@ def refusal(error: Any, name: str = THE_FILE) -> Error | OSError:
     return exception_for(error, lambda subject, _: place + quote(subject[:200]))
 
 
-def call(function: Callable[..., int], *arguments: Any, name: str = THE_FILE) -> None:
+def call(function: Callable[..., int], *arguments: Any, name: str = THE_FILE) -> int:
+    """Gives the reason that came with a success, which is nearly always 0."""
     error = ffi.new("fstep_error *")
     if function(*arguments, error):
         raise refusal(error, name)
+    return int(error.reason)
+
+
+def holds_a_store(file: BinaryIO) -> bool:
+    """For a file whose first bytes tell nothing, as in a dump of flash."""
+    medium = Medium.of_file(file)
+    reader = ffi.new("fstep_reader *")
+    lib.fstep_open_checkpoint(reader, medium.cdata, ffi.NULL)
+    return bool(reader.in_store)
 
 
 def _measure(save: Save) -> int:
@@ -103,7 +113,9 @@ def new_file(path: FilePath, size: int) -> Iterator[Medium]:
         if size > _BUFFER:
             with contextlib.suppress(AttributeError, OSError):  # only for speed
                 os.posix_fallocate(file.fileno(), 0, size)
-        yield Medium.of_file(file, sys.maxsize)  # another thread may add a group meanwhile
+        medium = Medium.of_file(file, sys.maxsize)  # another thread may add a group meanwhile
+        medium.cdata.sync = ffi.NULL  # `replacing` syncs
+        yield medium
 
 
 def save_to_file(save: Save, path: FilePath, *, force: bool = False) -> None:

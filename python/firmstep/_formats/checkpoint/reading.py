@@ -1,5 +1,6 @@
 """Turns the core's records into a `Checkpoint`."""
 
+import warnings
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -26,8 +27,8 @@ def load_checkpoint(path: FilePath) -> Checkpoint:
     """Verifies and reads a checkpoint file, with no optimizer."""
     with reading(path) as file:
         medium = Medium.of_file(file)
-        size = Reader(medium).cdata.size  # refuses what is no checkpoint before it is read whole
-        memory = medium.read(0, np.uint8, (size,))
+        found = Reader(medium).cdata  # refuses what is no checkpoint before it is read whole
+        memory = medium.read(found.start, np.uint8, (found.size,))
     copy = Medium.of_array(memory, medium.name)
     call(lib.fstep_verify_checkpoint, copy.cdata, name=copy.name)
     return from_array(memory, medium.name)
@@ -66,13 +67,16 @@ class Reader:
         self.name = medium.name
         self.cdata = ffi.new("fstep_reader *")
         try:
-            call(lib.fstep_open_checkpoint, self.cdata, medium.cdata, name=self.name)
+            note = call(lib.fstep_open_checkpoint, self.cdata, medium.cdata, name=self.name)
         except InvalidExternalData:
             opening = medium.read(0, np.uint8, (min(OPENING_BYTES, medium.cdata.size),))
             if (kind := kind_of(opening.tobytes())) and kind not in WEIGHT_FILES:
                 raise InvalidExternalData(f"{self.name} is {kind}") from None
             raise
-        if extra := medium.cdata.size - self.cdata.size:
+        if note == lib.FSTEP_MAY_BE_STALE:
+            doubt = "is a flash store whose other half is unusable, and may have been the newer"
+            warnings.warn(f"{self.name} {doubt}", stacklevel=2)
+        if not self.cdata.in_store and (extra := medium.cdata.size - self.cdata.size):
             raise medium.damaged(f"it has {extra:,} bytes after its end")
         self._record = self.cdata.record
         self.algorithm = key_of(ALGORITHM_IDS, self.cdata.summary.algorithm)
@@ -80,7 +84,9 @@ class Reader:
 
     def loader(self) -> tuple[Any, ...]:
         """The core's function that loads this, and the arguments that say from where."""
-        return lib.fstep_load, self.medium.cdata
+        own_bytes = ffi.new("fstep_medium *", self.medium.cdata[0])
+        own_bytes.origin, own_bytes.size = self.cdata.start, self.cdata.size
+        return lib.fstep_load, own_bytes
 
     def tensors(self, kinds: Container[int]) -> Iterator[tuple[int, str, Array]]:
         """The kind, the name and a placeholder of each record of these kinds."""
