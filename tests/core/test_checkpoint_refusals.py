@@ -147,8 +147,9 @@ def test_moments_that_would_poison_the_weights(path, state_dtype, offset, layout
 
 def test_state_that_could_not_be_loaded_does_not_replace_a_good_file(path):
     opt, good = trained("nesterov"), path.read_bytes()
-    opt.params["b"][3] = np.nan  # which weight decay carries into the momentum
-    opt.step({"b": ones(37)})
+    momentum = opt.state["b"]["momentum_buffer"]
+    momentum.flags.writeable = True  # no step can leave NaN there, but a stray write can
+    momentum[3] = np.nan
     with pytest.raises(InvalidExternalData, match="'b' has a moment"):
         opt.save(path)
     assert path.read_bytes() == good
