@@ -13,8 +13,7 @@ from torch.nn import functional as F
 
 from ..._base.errors import InvalidArgument
 from ..._base.tensors import Array
-from ..._tracing.guard import guarding
-from ..._tracing.layers import describe, refusal
+from ..._tracing.layers import blaming_a_layer, describe, refusal
 from ..graph import Input, Node, in_layer
 from ..layers.losses import NAMED_LOSSES, check_targets, class_axis
 from ..primitives.movement import reshape
@@ -120,9 +119,9 @@ class TorchModel:
         for tensor, node in zip(tensors, inputs, strict=True):
             memory.add_new(tensor, node)
         tracer = Tracer(self._model, memory, [*filter(weights.is_counter, states)])
-        with guarding(self._model), in_layer(self._root):
-            with tracer.watching():
-                loss, prediction = self._forward(tensors)
+        with tracer.watching():
+            loss, prediction = self._forward(tensors)
+        with blaming_a_layer(self._model), in_layer(self._root):
             loan.refuse_new_tensors()
             updates = {
                 name: memory.whole(blocks[name]) if tensor is lent[name] else memory.read(tensor)

@@ -28,7 +28,7 @@ _SHAPE_ONLY = {
     *(f"{value}_like" for value in ("empty", "zeros", "ones", "full")),
     *(f"new_{value}" for value in ("empty", "empty_strided", "zeros", "ones", "full")),
 }
-_STORAGE_OPTIONS = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
+_STORAGE_OPTIONS = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "out"}
 _ADVICE = {
     "_pack_padded_sequence": PACKED_SEQUENCE,
     "_has_compatible_shallow_copy_type": "it assigns to .data; update a buffer with copy_",
@@ -143,8 +143,6 @@ def operator_for(func: Any) -> Operator:
     name = name.removesuffix("_") if in_place else name
     overload = f"{name}.{func._overloadname or 'default'}"
     advice = _ADVICE.get(overload) or _ADVICE.get(name)
-    if any(argument.is_out for argument in arguments):
-        advice = f"the option out= of {name} is not supported; assign the result"
     rule = RULES.get(overload) or RULES.get(name)
     return Operator(
         func, name, in_place, None if advice or func.namespace != "aten" else rule, advice

@@ -21,7 +21,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..._base.errors import InvalidArgument
-from ..._tracing.layers import describe
+from ..._tracing.guard import guarding
+from ..._tracing.layers import describe, refusal
 from ..graph import Node, in_layer
 from ..layers.noise import Randomness
 from .memory import Memory, Viewer
@@ -43,39 +44,43 @@ class Tracer(TorchDispatchMode):
 
     def __init__(self, model: nn.Module, memory: Memory, counters: Sequence[str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._memory, self._randomness = memory, Randomness()
+        self._model, self._memory, self._randomness = model, memory, Randomness()
         self._layers = {
             id(m): describe(path, type(m).__name__) for path, m in model.named_modules()
         }
         self._root = self._layers[id(model)]
         self._other_generators = _other_generators()
-        self._refusal: Exception | None = None
+        self._refusal: InvalidArgument | None = None
         self.counts = Counter(dict.fromkeys(counters, 0))
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with (
-            patch.object(torch.compiler, "_is_compiling_flag", True),  # libraries then skip checks
-            torch._C._AutoDispatchBelowADInplaceOrView(),
-            _PythonCalls(self._memory),
-            self,
-        ):
-            yield
+        """Any failure in the block becomes a refusal that names a layer."""
+        with guarding(self._model), in_layer(self._root):
+            with (
+                # Libraries then take the paths that do not look at values, such as a mask's.
+                patch.object(torch.compiler, "_is_compiling_flag", True),
+                torch._C._AutoDispatchBelowADInplaceOrView(),
+                _PythonCalls(self._memory),
+                self,
+            ):
+                yield
+            self._refuse_other_randomness()
         if self._refusal:  # the model caught it, and so took a path that it otherwise would not
             raise self._refusal
-        self._refuse_other_randomness()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or else torch imports its compiler, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        layer = self._current_layer()
         try:
             self._refuse_other_randomness()
-            with in_layer(self._current_layer()):
+            with in_layer(layer):
                 return self._run(operator_for(func), args, kwargs or {})
-        except InvalidArgument as refusal:
-            self._refusal = self._refusal or refusal
+        except InvalidArgument as cause:
+            self._refusal = self._refusal or InvalidArgument(refusal(layer, cause))
             raise
 
     def _current_layer(self) -> str:
@@ -111,6 +116,8 @@ class Tracer(TorchDispatchMode):
             [*map(memory.read, given)]  # which may find a more telling cause
             raise InvalidArgument(op.refusal())
 
+        if op.changes_shape and op.name != "detach" and memory.block(args[0]).lasting:
+            raise InvalidArgument(f"it reshapes a stored tensor in place; use {op.name}")
         targets = op.written(args, kwargs)
         for tensor in targets:
             memory.prepare_write(tensor, live)
@@ -120,16 +127,13 @@ class Tracer(TorchDispatchMode):
         outputs = tensors_in(result)
         if not op.reads_values and op.name.startswith(("empty", "new_empty")):
             result.zero_()  # so that compiling twice gives the same program
-        is_first = bool(given) and result is given[0]
-
-        if op.changes_shape or (outputs and given and not targets and _alias(outputs[0], given[0])):
-            if op.changes_shape or not is_first:
-                self._add_views(op, args, kwargs, outputs)
+        if not targets and (op.changes_shape or any(_alias(a, b) for a in outputs for b in given)):
+            self._add_views(op, args, kwargs, outputs)
         elif live:
             self._add_results(op, args, kwargs, nodes, outputs, targets)
         else:
             for tensor in outputs:
-                if not any(tensor is target for target in targets):
+                if not _is_among(tensor, targets):
                     memory.add_new(tensor, None)
         return result
 
@@ -144,11 +148,16 @@ class Tracer(TorchDispatchMode):
         def viewer(index: int) -> Viewer:
             return lambda source: views(source)[index]  # type: ignore[return-value]
 
+        given = tensors_in(args)
         for index, tensor in enumerate(outputs):
-            if not tensor.numel():
-                self._memory.add_new(tensor, None)
+            source = next((source for source in given if _alias(tensor, source)), None)
+            if _is_among(tensor, given) and not op.changes_shape:
                 continue
-            self._memory.add_view(tensor, args[0], viewer(index) if op.rule else None, detached)
+            if source is None or not tensor.numel():
+                self._memory.add_new(tensor, None)
+            else:
+                step = viewer(index) if op.rule and len(given) == 1 else None
+                self._memory.add_view(tensor, source, step, detached)
 
     def _add_results(
         self,
@@ -160,18 +169,18 @@ class Tracer(TorchDispatchMode):
         targets: list[Tensor],
     ) -> None:
         self._refuse_other_floats(op, outputs, tensors_in(args))
-        if not any(tensor.numel() for tensor in outputs):
+        places = outputs + [tensor for tensor in targets if not _is_among(tensor, outputs)]
+        if not any(tensor.numel() for tensor in places):
             for tensor in [] if targets else outputs:
                 self._memory.add_new(tensor, None)
             return
-        places = outputs + [t for t in targets if not op.in_place]
         results = op.bind(args, kwargs, places, self._randomness)(nodes.__getitem__)
         for tensor, node in zip(places, results, strict=True):
             if node and not (torch.is_grad_enabled() and tensor.is_floating_point()):
                 node = self._memory.detached(node)
             if node is None:
                 self._memory.add_unknown(tensor)
-            elif any(tensor is target for target in targets):
+            elif _is_among(tensor, targets):
                 self._memory.write(tensor, node)
             else:
                 self._memory.add_new(tensor, node)
@@ -187,6 +196,10 @@ class Tracer(TorchDispatchMode):
                     f"the result of {op.name} is {dtype_name(dtype)}{cause}; "
                     "only float32 is computed, so call model.float(), and cast to nothing else"
                 )
+
+
+def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
+    return any(tensor is other for other in others)
 
 
 def _alias(a: Tensor, b: Tensor) -> bool:

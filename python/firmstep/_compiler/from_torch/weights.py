@@ -51,13 +51,13 @@ class Weights:
         )
 
     def state(self, name: str) -> Node:
-        tensor = self.tensors[name].detach()
+        tensor = self.tensors[name]
         if tensor.dtype != torch.float32 and not self.is_counter(name):
             raise InvalidArgument(
                 f"'{name}' is {dtype_name(tensor.dtype)}, and training can change only float32 "
                 "tensors and int64 counters; convert it, as with model.float()"
             )
-        values = tensor.contiguous().numpy()
+        values = _as_array(tensor.contiguous())
         return Node(State(name, name in self.trained, values), (), values.shape)
 
     def frozen(self, name: str) -> Node:
@@ -107,14 +107,18 @@ def _trained(model: nn.Module, train: Sequence[str], freeze: Sequence[str]) -> s
     return chosen
 
 
+def _as_array(tensor: Tensor) -> Array:
+    """Unlike `.numpy()`, this leaves torch free to resize the tensor."""
+    return np.from_dlpack(tensor.detach())
+
+
 def _as_float32(tensor: Tensor) -> Array:
-    tensor = tensor.detach()
     if tensor.is_complex():
         raise InvalidArgument("it uses complex numbers; keep real and imaginary parts apart")
     if not tensor.is_floating_point() and (tensor.double().abs() > EXACT).any():
         raise InvalidArgument("it uses whole numbers beyond 2^24, which float32 cannot hold")
-    return tensor.float().contiguous().numpy()
+    return _as_array(tensor.float().contiguous())
 
 
 def _overlap(a: Tensor, b: Tensor) -> bool:
-    return bool(np.shares_memory(a.detach().numpy(), b.detach().numpy()))
+    return bool(np.shares_memory(_as_array(a), _as_array(b)))

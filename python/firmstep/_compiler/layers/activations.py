@@ -42,7 +42,7 @@ def hardswish(x: Node) -> Node:
 elu = Formula(
     "elu",
     lambda x, alpha, rate: where(less(0, x), x, expm1(x * rate) * alpha),
-    (lambda g, y, x, alpha, rate: where(less(0, y), g, g * ((y + alpha) * rate)), None, None),
+    (lambda g, y, x, alpha, rate: where(less(0, x), g, g * ((y + alpha) * rate)), None, None),
 )
 _softplus = Formula(
     "softplus",

@@ -49,10 +49,10 @@ def interpolate(x: Node, axis: int, sources: Array) -> Node:
 
 
 def pad_from_inside(x: Node, margins: Margins, mode: Literal["reflect", "edge", "wrap"]) -> Node:
-    """The modes are NumPy's. A negative margin cuts."""
-    for axis, (before, after) in enumerate(margins, x.rank - len(margins)):
-        if before or after:
-            indices = np.pad(np.arange(most(x.shape[axis])), (max(before, 0), max(after, 0)), mode)
-            kept = indices[max(-before, 0) : len(indices) + min(after, 0)]
-            x = index_select(x, axis, constant(kept))
+    """The modes are NumPy's."""
+    for axis, margin in enumerate(margins, x.rank - len(margins)):
+        if any(margin):
+            x = index_select(
+                x, axis, constant(np.pad(np.arange(most(x.shape[axis])), margin, mode))
+            )
     return x

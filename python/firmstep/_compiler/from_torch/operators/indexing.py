@@ -92,7 +92,7 @@ RULES: Rules = {
     "index_select": lambda x, axis, index, *, call: reshape(
         index_select(x, axis, index), call.shape
     ),
-    "index": lambda x, indices, *, call: index_arrays(x, _arrays(indices, call)),
+    "index _unsafe_index": lambda x, indices, *, call: index_arrays(x, _arrays(indices, call)),
     "gather": lambda x, axis, index, *, sparse_grad=False: gather(x, axis, index),
     "one_hot": _one_hot,
     "scatter": _scatter,

@@ -21,7 +21,7 @@ from ...primitives.movement import (
     windows,
 )
 from ...shapes import full, most
-from .call import Call, Rules, cast
+from .call import Call, Rules, cast, require
 
 
 def _reshape(x: Node, *_: Any, call: Call) -> Node:
@@ -96,6 +96,7 @@ def _pad(x: Node, sizes: Sequence[int], mode: str, value: float | None, *, call:
     margins = tuple(zip(sizes[-2::-2], sizes[::-2], strict=True))
     if mode == "constant":
         return pad(x, margins, call.number(value or 0))
+    require(min(sizes) >= 0, f"a negative size in {mode} padding")
     modes: Any = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
     return pad_from_inside(x, margins, modes[mode])
 

@@ -10,7 +10,7 @@ import torch
 from ...._base.tensors import Array
 from ...graph import Node
 from ...layers import losses, norms, pooling, resampling
-from ...layers.arithmetic import square
+from ...layers.arithmetic import norm, square
 from ...layers.attention import attention, causal_bias
 from ...layers.recurrent import Cell, recurrent
 from ...primitives.convolution import convolution
@@ -119,6 +119,11 @@ def _rms_norm(x: Node, shape: Sizes, gain: Node | None, eps: float | None) -> No
     return norms.rms_norm(
         x, len(shape), gain, torch.finfo(torch.float32).eps if eps is None else eps
     )
+
+
+def _weight_norm(direction: Node, length: Node, _: int) -> Node:
+    axes = [a for a in range(direction.rank) if not length.rank or length.shape[a] == 1]
+    return direction * (length / norm(direction, axes, 2))
 
 
 # ---- Sequences ----
@@ -242,6 +247,7 @@ RULES: Rules = {
     "group_norm": lambda x, groups, gain, bias, eps, _: norms.group_norm(
         x, groups, gain, bias, eps
     ),
+    "_weight_norm": _weight_norm,
     "rms_norm": _rms_norm,
     "scaled_dot_product_attention": _attention,
     "gru.input": partial(_recurrent, "gru"),

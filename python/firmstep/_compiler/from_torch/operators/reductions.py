@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from ...graph import Node, constant
+from ...graph import Node
 from ...layers import arithmetic
 from ...layers.activations import log_softmax
 from ...layers.arithmetic import clamp, largest, length_from_square, mean, negation, norm, truth
 from ...primitives.elementwise import detach
-from ...primitives.movement import broadcast, max_over, reshape, sum_over
+from ...primitives.movement import broadcast, max_over, permute, reshape, sum_over
 from ...primitives.product import einsum, linear, matmul
 from ...primitives.statistics import centre, softmax
 from ...shapes import broadcast_shapes, elements
@@ -86,7 +86,9 @@ def _einsum(equation: str, operands: Sequence[Node], *, path: Any = None) -> Nod
         right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
     wanted = _labels(right, len(right.replace("...", "")) + spread)
     (axes, result), *rest = zip(terms, operands, strict=True)
-    rest = rest or [([], constant(1))]
+    if not rest:
+        summed = [axis for axis, label in enumerate(axes) if label not in wanted]
+        return permute(sum_over(result, summed), [*map(axes.index, wanted)])
     while rest:
         (other_axes, other), *rest = rest
         needed = {*wanted, *(label for term, _ in rest for label in term)}
@@ -125,7 +127,7 @@ RULES: Rules = {
     "linear": lambda x, weight, bias: (
         linear(x, weight, bias) if weight.rank > 1 else matmul(x, weight, bias)
     ),
-    "matmul mm bmm mv dot": matmul,
+    "matmul mm bmm mv dot vdot": matmul,
     "addmm addmv baddbmm": _add_product,
     "bilinear": lambda a, b, weight, bias: (
         _einsum("...i,oij,...j->...o", [a, weight, b]) + (bias or 0)
