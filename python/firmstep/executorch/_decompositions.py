@@ -6,16 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp.decompositions import binary_cross_entropy
 from torch.utils._python_dispatch import _disable_current_modes
 
+from . import _reductions, _resampling
 from ._convolution import convolution, convolution_backward
+from ._resampling import upsample_backward
 
 aten = torch.ops.aten
 
-Along = Callable[[Tensor, int], Tensor]
 
-
-def _max_pool(
+def _tiled_max_pool(
     x: Tensor,
     kernel: list[int],
     stride: Sequence[int] = (),
@@ -42,6 +43,24 @@ def _max_pool(
     return values.amax(-1), offsets.index_select(0, best.flatten()).view(best.shape) + corners
 
 
+def _max_pool(xnnpack: bool) -> Callable[..., Any]:
+    calling_kernel = False
+
+    def pool(x: Tensor, *arguments: Any) -> Any:
+        nonlocal calling_kernel
+        if calling_kernel or not x.is_floating_point():
+            return NotImplemented
+        if xnnpack and (tiled := _tiled_max_pool(x, *arguments)) is not NotImplemented:
+            return tiled
+        # ExecuTorch's kernel passes over a NaN, so it only finds the places, with NaN as largest.
+        calling_kernel = True
+        _, places = aten.max_pool2d_with_indices(x.masked_fill(x.isnan(), torch.inf), *arguments)
+        calling_kernel = False
+        return x.flatten(-2).gather(-1, places.flatten(-2)).view(places.shape), places
+
+    return pool
+
+
 def _max_pool_backward(grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
     # ExecuTorch's own kernel adds into an output that it never clears.
     indices = arguments[-1]
@@ -54,83 +73,6 @@ def _adaptive_max_pool(x: Tensor, size: list[int]) -> Any:
     if spare_rows or spare_columns:
         return NotImplemented
     return aten.max_pool2d_with_indices(x, (height, width))
-
-
-def _separable(x: Tensor, shape: Sequence[int], along: Along, backward: bool = True) -> Tensor:
-    """A linear map of images of this shape, or its gradient, as two matrix products.
-
-    `along(columns, axis)` is the map of the height (0) or the width (1), on one-pixel-wide images.
-    Applied to the identity it yields its own matrix, so no rule of padding or rounding is restated.
-    """
-    for axis in (1, 0):
-        size = shape[axis - 2]
-        with _disable_current_modes():  # now, and not at every step
-            matrix = along(torch.eye(size).view(size, 1, size, 1), axis).view(size, -1)
-            matrix = matrix.T.contiguous() if backward else matrix
-        x = (x @ matrix).mT.contiguous()
-    return x
-
-
-def _averaging(
-    kernel: list[int],
-    stride: Sequence[int] = (),
-    padding: Sequence[int] = (0,),
-    ceil_mode: bool = False,
-    count_padding: bool = True,
-    divisor: int | None = None,
-) -> Along:
-    def along(columns: Tensor, axis: int) -> Tensor:
-        k, s, p = (values[axis % len(values)] for values in (kernel, stride or kernel, padding))
-        share = divisor and (divisor, 1)[axis]
-        return torch.nn.functional.avg_pool2d(
-            columns, (k, 1), (s, 1), (p, 0), ceil_mode, count_padding, share
-        )
-
-    return along
-
-
-def _avg_pool(x: Tensor, *arguments: Any) -> Any:
-    """Ten times as fast as ExecuTorch's kernel, for as long as the matrices are small.
-
-    A product spreads a NaN over its whole image, so it is not for data, whose holes may be masked.
-    """
-    if not x.requires_grad or max(x.shape[-2:]) > 256:
-        return NotImplemented
-    return _separable(x, x.shape, _averaging(*arguments), backward=False)
-
-
-def _avg_pool_backward(grad: Tensor, x: Tensor, *arguments: Any) -> Tensor:
-    return _separable(grad, x.shape, _averaging(*arguments))
-
-
-def _adaptive_avg_pool_backward(grad: Tensor, x: Tensor) -> Tensor:
-    def along(columns: Tensor, axis: int) -> Any:
-        return aten._adaptive_avg_pool2d(columns, (grad.shape[axis - 2], 1))
-
-    return _separable(grad, x.shape, along)
-
-
-def _upsampling(upsample: Callable[..., Tensor], size: list[int], *rest: Any) -> Along:
-    align_corners = [value for value in rest if isinstance(value, bool)]
-    scales = [*rest[len(align_corners) :], None, None]
-    return lambda x, axis: upsample(x, (size[axis], 1), *align_corners, scales[axis], None)
-
-
-def _upsample_backward(upsample: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda grad, size, shape, *rest: _separable(
-        grad, shape, _upsampling(upsample, size, *rest)
-    )
-
-
-def _bicubic(x: Tensor, *arguments: Any) -> Tensor:
-    return _separable(x, x.shape, _upsampling(aten.upsample_bicubic2d, *arguments), backward=False)
-
-
-def _replication_pad_backward(grad: Tensor, x: Tensor, padding: list[int]) -> Tensor:
-    def along(columns: Tensor, axis: int) -> Any:
-        return aten.replication_pad2d(columns, [0, 0, *(padding[2:], padding[:2])[axis]])
-
-    return _separable(grad, x.shape, along)
 
 
 def _constant_pad(x: Tensor, padding: list[int], value: float = 0) -> Any:
@@ -154,6 +96,13 @@ def _threshold_backward(grad: Tensor, x: Tensor, threshold: float) -> Tensor:
     return torch.where(x <= threshold, grad.new_zeros(grad.shape), grad)
 
 
+def _binary_cross_entropy(x: Tensor, target: Tensor, *rest: Any) -> Any:
+    """Eager refuses a probability outside [0, 1]. Here that becomes an index out of range."""
+    outside = ((x < 0) | (x > 1) | (target < 0) | (target > 1)).any()
+    zero = target.new_zeros(1).index_select(0, outside.long().view(1)).view(())
+    return binary_cross_entropy(x, target + zero, *rest)
+
+
 def _unless_plain_2d(decomposition: Callable[..., Any], transposed: int) -> Callable[..., Any]:
     def choose(*arguments: Any) -> Any:
         plain = arguments[0].dim() == 4 and not arguments[transposed]
@@ -168,24 +117,33 @@ def decompositions(xnnpack: bool) -> dict[Any, Callable[..., Any]]:
     backward: Callable[..., Any] = convolution_backward
     if not xnnpack:  # ExecuTorch's own kernels need less memory than matrix products
         forward, backward = _unless_plain_2d(forward, 6), _unless_plain_2d(backward, 7)
-    from_torch = [aten.native_batch_norm, aten._native_batch_norm_legit]
-    pools = {aten.max_pool2d_with_indices.default: _max_pool, aten.avg_pool2d.default: _avg_pool}
+    norms = [aten.native_batch_norm, aten._native_batch_norm_legit, aten.linalg_vector_norm]
+    norms += [aten.native_layer_norm, aten.native_group_norm]
     return {
         **core_aten_decompositions(),
-        **get_decompositions(from_torch),
-        **(pools if xnnpack else {}),
+        **get_decompositions(norms),
+        **({aten.avg_pool2d.default: _resampling.avg_pool} if xnnpack else {}),
+        aten.sum.dim_IntList: _reductions.total,
+        aten.mean.default: _reductions.mean,
+        aten.mean.dim: _reductions.mean,
+        aten.cumsum.default: _reductions.cumsum,
+        aten.var_mean.correction: _reductions.var_mean,
+        aten.var.correction: lambda *args, **kwargs: _reductions.var_mean(*args, **kwargs)[0],
+        aten.native_group_norm_backward.default: _reductions.group_norm_backward,
+        aten.binary_cross_entropy.default: _binary_cross_entropy,
+        aten.max_pool2d_with_indices.default: _max_pool(xnnpack),
         aten.convolution.default: forward,
         aten.convolution_backward.default: backward,
         aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
         aten.adaptive_max_pool2d_backward.default: _max_pool_backward,
-        aten.avg_pool2d_backward.default: _avg_pool_backward,
-        aten._adaptive_avg_pool2d_backward.default: _adaptive_avg_pool_backward,
-        aten.upsample_nearest2d_backward.default: _upsample_backward(aten.upsample_nearest2d),
-        aten.upsample_bilinear2d_backward.default: _upsample_backward(aten.upsample_bilinear2d),
-        aten.upsample_bicubic2d_backward.default: _upsample_backward(aten.upsample_bicubic2d),
-        aten.replication_pad2d_backward.default: _replication_pad_backward,
+        aten.avg_pool2d_backward.default: _resampling.avg_pool_backward,
+        aten._adaptive_avg_pool2d_backward.default: _resampling.adaptive_avg_pool_backward,
+        aten.upsample_nearest2d_backward.default: upsample_backward(aten.upsample_nearest2d),
+        aten.upsample_bilinear2d_backward.default: upsample_backward(aten.upsample_bilinear2d),
+        aten.upsample_bicubic2d_backward.default: upsample_backward(aten.upsample_bicubic2d),
+        aten.replication_pad2d_backward.default: _resampling.replication_pad_backward,
         aten.threshold_backward.default: _threshold_backward,
-        aten.upsample_bicubic2d.default: _bicubic,
+        aten.upsample_bicubic2d.default: _resampling.bicubic,
         aten.expand.default: _expand,
         aten.constant_pad_nd.default: _constant_pad,
         aten.adaptive_max_pool2d.default: _adaptive_max_pool,
