@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from executorch_adapter.models import LABELS, Classifier, assert_matches_eager
 from firmstep import InvalidArgument
 from firmstep.executorch import Module, _decompositions, _lower, export
-from support.layers import Apply
+from support.layers import Apply, StraightThrough
 
 # XNNPACK's fallback warns, and must not hide a fault on the default path.
 pytestmark = pytest.mark.filterwarnings("error:XNNPACK")
@@ -217,6 +218,8 @@ def test_a_model_that_xnnpack_cannot_compile_is_exported_without_it(tmp_path, mo
         (lambda x: nn.functional.rrelu(x, training=True), r"layer 'net.1' \(Apply\): .*rrelu"),
         (lambda x: x / 0, "'net.0.weight' no finite loss"),
         (lambda x: x @ x[0, :2], r"layer 'net.1' \(Apply\): size mismatch"),
+        (lambda x: x * torch.bernoulli(x.detach() * 0 + 1), r"'net.1' .* system would seed"),
+        (lambda x: x // 2, "derivative for aten::floor_divide"),
         (torch.detach, "depends on no parameter"),
     ],
 )
@@ -225,6 +228,59 @@ def test_refusals_name_the_cause(tmp_path, function, message):
     with pytest.raises(InvalidArgument, match=message):
         export(model, (torch.randn(3, 4), LABELS), tmp_path / "m.pte", xnnpack=False)
     assert not list(tmp_path.iterdir())
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        rows = nn.utils.rnn.pack_padded_sequence(x[..., None], (x < 9).sum(1), batch_first=True)
+        return super().forward(rows)[1][0]
+
+
+def with_hook(layer):
+    layer.weight.register_hook(lambda gradient: gradient * 0.999)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (lambda: Apply(lambda x: StraightThrough.apply(x / 99)), r"'net.1' .* StraightThrough"),
+        (lambda: with_hook(nn.Linear(3, 3)), "'net.1.weight': it has a gradient hook"),
+        (lambda: nn.BatchNorm1d(3, momentum=None), r"'net.1' \(BatchNorm1d\): momentum=None"),
+        (lambda: Recurrent(1, 3), r"'net.1' \(Recurrent\): pack_padded_sequence"),
+        (lambda: Apply(lambda x: x * (np.random.rand() < 1)), "NumPy's generator"),
+    ],
+)
+def test_what_a_graph_cannot_hold_is_refused_though_the_example_hides_it(tmp_path, layer, message):
+    model = Classifier(nn.Linear(4, 3), layer())
+    with pytest.raises(InvalidArgument, match=message):
+        export(model, (torch.randn(3, 4), LABELS), tmp_path / "m.pte", xnnpack=False)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[1], checkpoint(self[0], x, use_reentrant=False), use_reentrant=True)
+
+
+def test_activation_checkpoints(tmp_path):
+    blocks = (nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2))
+    model = Classifier(nn.Linear(4, 4), Checkpointed(*blocks))
+    export(model, (torch.randn(3, 4), LABELS), tmp_path / "m.pte", xnnpack=False)
+    module = Module(tmp_path / "m.pte")
+    for value in module.parameters.values():
+        value *= 1.5
+    assert_matches_eager(module, model, torch.randn(3, 4), LABELS)
+
+
+def test_instance_norm_keeps_its_running_statistics(tmp_path):
+    model = Classifier(nn.InstanceNorm1d(2, affine=True, track_running_stats=True))
+    x = torch.randn(3, 2, 5) + 1
+    export(model, (x, LABELS), tmp_path / "m.pte", xnnpack=False)
+    assert not model.net[0].running_mean.any()
+    module = Module(tmp_path / "m.pte")
+    module.forward_backward(x, LABELS), model(x, LABELS)
+    for name in "net.0.running_mean", "net.0.running_var":
+        np.testing.assert_allclose(module.buffers[name], model.get_buffer(name), rtol=1e-5)
 
 
 def test_a_layer_whose_operator_executorch_does_not_know_is_named(tmp_path):

@@ -114,6 +114,7 @@ def test_running_statistics_follow_eager_and_survive_evaluation_and_bad_batches(
         model(X * step, LABELS)
         module.evaluate(X + 5, LABELS)
         module.forward_backward(X * np.nan, LABELS)
+        assert np.isfinite(module.forward_backward(X * 1e25, LABELS)[0])  # unlike the variance
     assert module.buffers.keys() == dict(model.named_buffers()).keys()
     for name, expected in model.named_buffers():
         np.testing.assert_allclose(module.buffers[name], expected, atol=1e-6)
@@ -187,6 +188,40 @@ def test_a_program_from_executorchs_own_exporter(tmp_path, external):
     assert_matches_eager(Module(*files), model, X, LABELS)
 
 
+def test_what_executorchs_own_exporter_gets_wrong_is_refused(tmp_path):
+    def module_with(layer):
+        model = LossOnly(nn.Linear(4, 6), nn.Unflatten(1, (1, 1, 6)), layer)
+        joint = _export_forward_backward(torch.export.export(model, (X, LABELS)))
+        (tmp_path / "m.pte").write_bytes(to_edge(joint).to_executorch().buffer)
+        return Module(tmp_path / "m.pte")
+
+    with pytest.raises(firmstep.InvalidExternalData, match="gradient of max pooling"):
+        module_with(nn.MaxPool2d((1, 2)))
+    with pytest.raises(firmstep.InvalidArgument, match="cannot turn off its dropout"):
+        module_with(nn.Dropout()).evaluate(X, LABELS)
+
+
+class Indexed(nn.Embedding):
+    def forward(self, tokens, labels, shares):
+        scores = super().forward(tokens - 1 + (tokens == 0)).sum(1)
+        picked = (scores * nn.functional.one_hot(labels.long(), 3)).sum(1)
+        return nn.functional.binary_cross_entropy(picked.sigmoid(), shares)
+
+
+def test_a_value_that_eager_refuses_is_found_however_it_is_used(tmp_path):
+    model, good = Indexed(5, 3), (torch.arange(6).view(3, 2), LABELS.float(), LABELS / 2)
+    export(model, good, tmp_path / "m.pte", xnnpack=False)
+    module = Module(tmp_path / "m.pte")
+    for index, place, value in (0, (2, 0), 6), (1, (0,), 3), (1, (2,), -1), (2, (1,), 2):
+        batch = [tensor.clone() for tensor in good]
+        batch[index][place] = value
+        with pytest.raises((IndexError, RuntimeError)):
+            model(*batch)
+        message = f"input {index} .* holds {value}(.0)? in row {place[0]} "
+        with pytest.raises(firmstep.InvalidArgument, match=message):
+            module.forward_backward(*batch)
+
+
 def test_batches_as_people_hold_them(model):
     module = Module("whole.pte")
     expected = module.forward_backward(X, LABELS)[0]
@@ -225,12 +260,15 @@ def test_fit_takes_a_data_loader_with_a_short_last_batch(model):
         ((X, LABELS.numpy().astype(np.uint64) - 1), "cannot hold 18446744073709551615"),
         ((X.bfloat16(), LABELS), "input 0 .* array of numbers.*BFloat16"),
         ((X, LABELS + 3), "label .* out of range"),
+        ((X, [0, 3, 9]), "input 1 .* holds 3 in row 1 .* out of range"),
+        ((X, [-100, 1, -1]), "input 1 .* holds -1 in row 2 .* out of range"),
     ],
 )
-def test_a_bad_batch_is_named_and_changes_nothing(model, method, batch, message):
+def test_a_bad_batch_is_named_and_changes_nothing(model, method, batch, message, capfd):
     module, untouched = Module("whole.pte"), Module("whole.pte")
     with pytest.raises(firmstep.InvalidArgument, match=message):
         getattr(module, method)(*batch)
+    assert ".cpp" not in capfd.readouterr().err
     assert module.evaluate(X, LABELS) == untouched.evaluate(X, LABELS)
     assert module.forward_backward(X, LABELS)[0] == untouched.forward_backward(X, LABELS)[0]
 

@@ -53,6 +53,12 @@ def test_a_view_of_a_weight_that_would_go_stale_is_refused(view, keep):
         capture(model, [X])
 
 
+def test_tensors_that_only_lie_beside_a_weight_are_no_views_of_it():
+    model, memory = nn.BatchNorm1d(2), torch.ones(3, 2)
+    model.running_mean, model.weight.data, model.running_var = memory
+    assert capture(model, [X]).graph_signature.parameters == ("weight", "bias")
+
+
 class Checkpointed(nn.Module):
     def __init__(self, call):
         super().__init__()

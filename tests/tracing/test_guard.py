@@ -1,7 +1,9 @@
 """Whatever a traced graph would drop from the backward pass is refused by name."""
 
+import random
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -92,7 +94,7 @@ def test_a_registered_hook_is_refused_until_it_is_removed(method_of, message):
 
 
 def test_a_hook_that_forward_puts_on_a_layer_is_refused():
-    model = model_with(after(lambda _: model[0].register_full_backward_hook(nothing)))
+    model = model_with(after(lambda _: model[0].register_full_backward_pre_hook(nothing)))
     with pytest.raises(InvalidArgument, match=r"'0' \(Linear\): it has a backward hook"):
         guarded_forward(model, [X])
 
@@ -127,3 +129,42 @@ def test_the_pass_leaves_no_trace():
         assert guarded_forward(model, [x]).requires_grad
     assert torch.equal(x, X) and torch.equal(generator, torch.get_rng_state())
     assert not model[1].running_mean.any() and model[1].num_batches_tracked == 0
+
+
+class Stateful(nn.Linear):
+    def __init__(self, action):
+        super().__init__(4, 4)
+        self.action, self.calls, self.average = action, 0, torch.ones(4)
+
+    def forward(self, x):
+        self.action(self, x)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        (lambda layer, x: setattr(layer, "calls", layer.calls + 1), "'0' .* attribute 'calls'"),
+        (lambda layer, x: setattr(layer, "average", layer.average + x[0]), "attribute 'average'"),
+        (lambda layer, x: layer.average.mul_(0.999), "attribute 'average'.*register_buffer"),
+        (lambda layer, x: layer.weight.detach().clamp_(-9, 9), "'0.weight': forward writes"),
+        (lambda *_: random.random(), "Python's or NumPy's generator"),
+        (lambda *_: np.random.beta(1, 1), "Python's or NumPy's generator"),
+    ],
+)
+def test_state_outside_the_buffers_is_refused(action, message):
+    with pytest.raises(InvalidArgument, match=message):
+        guarded_forward(nn.Sequential(Stateful(action)), [X])
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_caches_kept_results_and_lazy_layers_are_not_state():
+    model = nn.Sequential(
+        nn.LazyLinear(4),
+        nn.Dropout(),
+        Stateful(lambda layer, x: setattr(layer, "latest", x.log())),
+        Stateful(lambda layer, x: setattr(layer, "calls", len(x))),
+        nn.utils.weight_norm(nn.Linear(4, 4)),
+        nn.utils.spectral_norm(nn.Linear(4, 4)),
+    )
+    assert guarded_forward(model, [X]).shape == (3, 4)

@@ -63,18 +63,19 @@ def _refuse_shapes_from_data(program: ExportedProgram) -> None:
 
 def _refuse_stale_copies(model: nn.Module, program: ExportedProgram) -> None:
     """A view of a weight, made once in `__init__`, follows the weight. A graph's copy would not."""
-    trained = {p.untyped_storage().data_ptr() for p in model.parameters() if p.requires_grad}
-    parameters = set(map(id, model.parameters()))
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     stored = {**program.constants, **program.state_dict}
     for node, spec in zip(program.graph.nodes, program.graph_signature.input_specs, strict=False):
         value = stored.get(spec.target or "")
-        if not (isinstance(value, Tensor) and node.users and value.numel()):
-            continue
-        if id(value) not in parameters and value.untyped_storage().data_ptr() in trained:
-            cause = (
-                f"'{spec.target}' is a view of a parameter, made outside forward; make it inside"
-            )
+        if node.users and any(_is_view_of(parameter, value) for parameter in trained):
+            cause = f"'{spec.target}' is a view of a parameter; make it inside forward"
             raise InvalidArgument(refusal(layer_of(next(iter(node.users))), cause))
+
+
+def _is_view_of(parameter: Tensor, value: object) -> bool:
+    if value is parameter or not isinstance(value, Tensor) or value.layout != torch.strided:
+        return False
+    return 0 <= value.data_ptr() - parameter.data_ptr() < parameter.nbytes
 
 
 def updated_buffers(model: nn.Module, program: ExportedProgram) -> dict[str, Tensor]:
@@ -82,6 +83,10 @@ def updated_buffers(model: nn.Module, program: ExportedProgram) -> dict[str, Ten
     buffers = dict(model.named_buffers())
     if not buffers:
         return {}
-    names = program.run_decompositions({}).graph_signature.buffers_to_mutate.values()
+    instance_norm = torch.ops.aten.instance_norm.default  # whose schema hides that it writes
+    table = {instance_norm: torch.export.default_decompositions()[instance_norm]}
+    with blaming_a_layer(model):
+        functional = program.run_decompositions(table)
+    names = functional.graph_signature.buffers_to_mutate.values()
     updated = {id(model.get_buffer(name)) for name in names}
     return {name: value.clone() for name, value in buffers.items() if id(value) in updated}

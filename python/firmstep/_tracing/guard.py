@@ -1,6 +1,6 @@
-"""Refuses whatever changes a model's gradients from outside its forward computation.
+"""Refuses hooks, custom backwards and hidden state.
 
-A traced graph holds only that computation, so it would lose these without a word.
+A traced graph holds only the operators of one forward pass, so it would lose these without a word.
 """
 
 import sys
@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from .._base.errors import InvalidArgument
 from .checkpoints import tracing_through_checkpoints
 from .layers import blaming_a_layer, describe, refusal
+from .state import run_refusing_hidden_state
 
 _REMOVE_IT = (
     "which a traced graph would drop; remove it, or get its effect in forward: "
@@ -27,24 +28,27 @@ _REMOVE_IT = (
 
 
 def guarded_forward(model: nn.Module, batch: Sequence[Tensor]) -> Any:
-    """The outputs of one eager pass, or InvalidArgument if it has a hook or a custom backward.
+    """The outputs of an eager pass, or InvalidArgument if a graph would lose part of the model.
 
     Only what some gradient would pass through is seen, so the parameters to be trained must require
     one. The buffers, the batch and torch's random generator are left as they were.
     """
-    buffers = {name: value.clone() for name, value in model.named_buffers()}
-    inputs = tuple(value.clone() for value in batch)
+
+    def forward() -> Any:
+        with (
+            blaming_a_layer(model),
+            torch.enable_grad(),
+            torch.random.fork_rng(devices=[]),
+            torch.compiler.set_stance("force_eager"),  # torch.compile would hide what a layer does
+            tracing_through_checkpoints(),
+            _refusing_new_hooks(),
+            _refusing_custom_functions(),
+        ):
+            buffers = {name: value.clone() for name, value in model.named_buffers()}
+            return torch.func.functional_call(model, buffers, tuple(x.clone() for x in batch))
+
     _refuse_registered_hooks(model)
-    with (
-        blaming_a_layer(model),
-        torch.enable_grad(),
-        torch.random.fork_rng(devices=[]),
-        torch.compiler.set_stance("force_eager"),  # torch.compile would hide what a layer does
-        tracing_through_checkpoints(),
-        _refusing_new_hooks(),
-        _refusing_custom_functions(),
-    ):
-        outputs = torch.func.functional_call(model, buffers, inputs)
+    outputs = run_refusing_hidden_state(model, forward)
     _refuse_registered_hooks(model)  # forward may have added one to a layer
     return outputs
 
@@ -63,7 +67,7 @@ def _registered_hooks(model: nn.Module) -> Iterator[tuple[str, str]]:
         if layer._backward_hooks or layer._backward_pre_hooks:
             yield describe(path, type(layer).__name__), "a backward hook"
     for name, parameter in model.named_parameters():
-        if not parameter.requires_grad:
+        if not parameter.requires_grad or nn.parameter.is_lazy(parameter):
             continue
         if parameter._backward_hooks:
             yield f"parameter '{name}'", "a gradient hook"

@@ -52,23 +52,26 @@ def blaming_a_layer(model: nn.Module) -> Iterator[None]:
         yield
     except Exception as error:
         layers = {id(layer): (path, layer) for path, layer in model.named_modules()}
-        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-        selves = [id(model), *(id(frame.f_locals.get("self")) for frame in frames)]
+        selves = [id(model), *(id(frame.f_locals.get("self")) for frame in _frames(error))]
         *_, (path, layer) = (layers[key] for key in selves if key in layers)
-        cause = _cause(error, layer, frames)
+        cause = cause_of(error, layer)
         raise InvalidArgument(refusal(describe(path, type(layer).__name__), cause)) from error
 
 
-def _cause(error: Exception, layer: nn.Module, frames: list[FrameType]) -> str:
-    """The tracer's messages speak of its own symbols and fake tensors, and not of the model."""
+def cause_of(error: Exception, layer: nn.Module | None = None) -> str:
+    """Why tracing failed. The tracer's own words are about its symbols and its fake tensors."""
     reads_a_value = isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
     if not (reads_a_value or "FakeTensor" in str(error) or ".numpy() is not" in str(error)):
         return str(error)
     if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.momentum is None:
         return _CUMULATIVE_AVERAGE
-    if any(map(_handles_a_packed_sequence, frames)):
+    if any(_handles_a_packed_sequence(frame) for frame in _frames(error)):
         return PACKED_SEQUENCE
     return _VALUE_FROM_DATA
+
+
+def _frames(error: Exception) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def _handles_a_packed_sequence(frame: FrameType) -> bool:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from .._base.errors import InvalidArgument
+from .layers import blaming_a_layer
 
 
 def trained_parameters(model: nn.Module, outputs: list[Tensor]) -> dict[str, Tensor]:
@@ -19,7 +20,8 @@ def trained_parameters(model: nn.Module, outputs: list[Tensor]) -> dict[str, Ten
         raise InvalidArgument(f"the model's first output must be its loss, one number, not {found}")
     if not (trainable and outputs[0].requires_grad):
         raise InvalidArgument("the loss depends on no parameter that requires a gradient")
-    gradients = torch.autograd.grad(outputs[0], list(trainable.values()), allow_unused=True)
+    with blaming_a_layer(model):
+        gradients = torch.autograd.grad(outputs[0], list(trainable.values()), allow_unused=True)
     used = {name: g for name, g in zip(trainable, gradients, strict=True) if g is not None}
     for name, gradient in used.items():
         if gradient.is_sparse:

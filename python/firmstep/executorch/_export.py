@@ -21,8 +21,8 @@ from .._tracing.layers import refusal
 from .._tracing.parameters import trained_parameters
 from ._check import check
 from ._module import Module
-from ._random import COUNTER, PERIOD
-from ._trace import Graph, Tensors, run, unfused
+from ._random import COUNTER, PERIOD, SYSTEM_SEEDED
+from ._trace import Graph, eager, run, tensors_in, unfused
 
 # The compilers warn about their own workings, and about buffers that we do initialize.
 _NOISE = r".*(LeafSpec|Mutation on a buffer|kwarg value is None|_flat_weights)"
@@ -72,14 +72,14 @@ class _EngineFault(InvalidArgument):
 class _Exporter:
     def __init__(self, model: nn.Module, batch: list[Tensor], external: bool) -> None:
         self._model, self._batch, self._external = model, batch, external
-        scratch: Tensors = {}
-        outputs = run(lambda _, inputs: guarded_forward(model, inputs), scratch, batch)
-        self._parameters = trained_parameters(model, outputs)
+        self._parameters = trained_parameters(model, tensors_in(guarded_forward(model, batch)))
         with unfused():
             self._training = capture(model, batch)
             with evaluating(model):
                 self._evaluation = capture(model, batch)
         self._buffers = updated_buffers(model, self._training)
+        scratch = {name: value.clone() for name, value in model.named_buffers()}
+        run(eager(model), scratch, batch)
         if COUNTER in scratch:
             self._buffers[COUNTER] = torch.randint(PERIOD, ()).float()
 
@@ -102,6 +102,9 @@ class _Exporter:
         if missing := sorted(program.operators() - set(_get_operator_names())):
             reason = f"ExecuTorch has no kernel for {', '.join(missing)}"
             raise InvalidArgument(refusal(_layers_using(reason, layers), reason))
+        if unseeded := sorted(op for op in program.operators() if op.startswith(SYSTEM_SEEDED)):
+            reason = f"the system would seed {', '.join(unseeded)}; draw with torch.rand or randn"
+            raise InvalidArgument(refusal(_layers_using(reason, layers), reason))
         program.locate_outputs(len(self._parameters))
         weights = {name: v.numpy() for name, v in (self._parameters | self._buffers).items()}
         (program.externalize if self._external else program.embed)(weights)
@@ -110,16 +113,14 @@ class _Exporter:
         return files
 
     def _check(self, pte: bytes, ptd: bytes, layers: dict[str, set[str]]) -> None:
-        # Only ExecuTorch's log tells which operator has failed.
-        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()) as log:
+        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
             path, data = Path(folder, "model.pte"), Path(folder, "model.ptd")
             path.write_bytes(pte)
             data.write_bytes(ptd)
             try:
                 fault = check(Module(path, data if ptd else None), self._model, self._batch)
             except Error as error:
-                lines = re.findall(r".*(?:Check|KernelCall) failed.*", log.getvalue())
-                fault = f"ExecuTorch fails to run it: {' '.join(lines) or error.__cause__}"
+                fault = f"ExecuTorch fails to run it: {error.__cause__}"
         if fault:
             raise _EngineFault(refusal(_layers_using(fault, layers), fault))
 

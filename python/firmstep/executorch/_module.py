@@ -16,13 +16,15 @@ from .._base.errors import InvalidArgument, InvalidExternalData
 from .._base.files import FilePath, expand, reading, replacing
 from .._formats.kinds import PTD, PTE, check_replaceable
 from ._facts import places_in_ptd, places_in_pte, read_facts
+from ._failures import Method, call, find_bad_value
 from ._names import BUFFER_NAMES, EVALUATE, FIRST_GRADIENT, PARAMETER_NAMES, TRAIN
-from ._random import COUNTER
+from ._random import COUNTER, SYSTEM_SEEDED
 
 Arrays = Mapping[str, NDArray[Any]]
 
 # By ExecuTorch's ScalarType, which follows PyTorch's.
 _DTYPES = dict(enumerate(["u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"])) | {11: "?"}
+_EXPORT_AGAIN = "export it with firmstep.executorch.export"
 
 
 def _map(path: FilePath, magic: bytes, kind: str) -> mmap.mmap:
@@ -59,9 +61,7 @@ class Module:
             self._others = runtime._load_for_executorch(*files)
             self._methods = self._others.method_names()
             if PARAMETER_NAMES not in self._methods:
-                raise InvalidExternalData(
-                    f"{path} has no gradients: export it with firmstep.executorch.export"
-                )
+                raise InvalidExternalData(f"{path} has no gradients: {_EXPORT_AGAIN}")
             self._program = runtime._load_program(files[0], data_path=files[1])
             self._train = self._program.load_method(TRAIN)
         except RuntimeError as error:
@@ -70,12 +70,21 @@ class Module:
                 f"ExecuTorch cannot load {path}: it is damaged, it needs an operator that this "
                 f"runtime lacks, or {weights} ({error})"
             ) from error
+        foreign = EVALUATE not in self._methods
+        self._always_random = foreign and any(map(self._calls, SYSTEM_SEEDED))
+        if foreign and self._calls("aten::max_pool2d_with_indices_backward"):
+            raise InvalidExternalData(
+                f"{path} uses ExecuTorch's gradient of max pooling, which is wrong: {_EXPORT_AGAIN}"
+            )
         self._sizes, self._external = read_facts(self._pte)
         self.planned_bytes = max(self._sizes.values())
         self._bind()
         name = next(iter(self.parameters)).encode()
         if self._ptd is not None and not self._external and self._ptd.find(name) >= 0:
             raise InvalidArgument(f"{path} holds its own weights, and would ignore those in {data}")
+
+    def _calls(self, kernel: str) -> bool:
+        return self._pte.find(kernel.encode()) >= 0
 
     def _bind(self) -> None:
         names = self._others.run_method(PARAMETER_NAMES, ())
@@ -84,7 +93,7 @@ class Module:
         if len(outputs) != first + 2 * len(names):
             raise InvalidExternalData(
                 f"{self._path} miscounts its outputs, as ExecuTorch does for a model that updates "
-                "buffers: export it with firmstep.executorch.export"
+                f"buffers: {_EXPORT_AGAIN}"
             )
         buffers = self._others.run_method(BUFFER_NAMES, ()) if BUFFER_NAMES in self._methods else []
         self._weights = outputs[-len(names) :] + [self._train.get_attribute(n) for n in buffers]
@@ -131,37 +140,50 @@ class Module:
             for index, (value, (_, dtype)) in enumerate(zip(batch, self._inputs, strict=True))
         ]
 
-    def _refusal(self, inputs: Sequence[torch.Tensor], error: RuntimeError) -> InvalidArgument:
+    def _run(self, method: Method, batch: Sequence[ArrayLike]) -> Any:
+        inputs = self._tensors(batch)
+        try:
+            return call(method, inputs)
+        except RuntimeError as error:
+            raise InvalidArgument(self._fault(method, inputs)) from error
+
+    def _fault(self, method: Method, inputs: list[torch.Tensor]) -> str:
         for index, (tensor, (shape, _)) in enumerate(zip(inputs, self._inputs, strict=True)):
             if tensor.shape != shape:
-                return InvalidArgument(
-                    f"input {index} of {self._path} has shape {shape}, not {tuple(tensor.shape)}"
-                )
-        return InvalidArgument(
-            f"ExecuTorch cannot run {self._path} on this batch; "
-            f"is a label or an index out of range? ({error})"
+                return f"input {index} of {self._path} has shape {shape}, not {tuple(tensor.shape)}"
+        buffers = {name: value.copy() for name, value in self.buffers.items()}
+        try:
+            found = find_bad_value(method, inputs)
+        finally:
+            for name, value in buffers.items():
+                self.buffers[name][...] = value
+        if not found:
+            return f"ExecuTorch cannot run {self._path}; is a label or an index out of range?"
+        return (
+            f"input {found.input} of {self._path} holds {found.value} in row {found.row} of the "
+            "batch, which puts a label or an index out of range"
         )
+
+    def _run_training(self, inputs: list[torch.Tensor]) -> None:
+        self._train.set_inputs(inputs)
+        self._train.execute()
+
+    def _run_evaluation(self, inputs: list[torch.Tensor]) -> Any:
+        return self._others.run_method(EVALUATE, self._weights + inputs)
 
     def forward_backward(self, *batch: ArrayLike) -> tuple[float, Arrays]:
         """The loss, and the gradients: the same arrays every time, overwritten."""
-        inputs = self._tensors(batch)
-        try:
-            self._train.set_inputs(inputs)
-            self._train.execute()
-        except RuntimeError as error:
-            raise self._refusal(inputs, error) from error
+        self._run(self._run_training, batch)
         self.outputs = self._train_outputs
         return self.outputs[0].item(), self.gradients
 
     def evaluate(self, *batch: ArrayLike) -> float:
-        """The loss in evaluation mode. A program from another exporter runs as in training."""
+        """The loss in evaluation mode. A program from another exporter has no such mode."""
         if EVALUATE not in self._methods:
+            if self._always_random:
+                raise InvalidArgument(f"{self._path} cannot turn off its dropout: {_EXPORT_AGAIN}")
             return self.forward_backward(*batch)[0]
-        inputs = self._tensors(batch)
-        try:
-            outputs = self._others.run_method(EVALUATE, self._weights + inputs)
-        except RuntimeError as error:
-            raise self._refusal(inputs, error) from error
+        outputs = self._run(self._run_evaluation, batch)
         self.planned_bytes = max(self._sizes.values()) + self._sizes[EVALUATE]
         self.outputs = tuple(output.numpy() for output in outputs)
         return float(self.outputs[0].item())

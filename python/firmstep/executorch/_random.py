@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 COUNTER = "firmstep.random_counter"
 PERIOD = 2**24  # float32 counts exactly up to here
+SYSTEM_SEEDED = "aten::rand", "aten::native_dropout"  # how the names of those kernels begin
 
 
 def _mix(x: Tensor) -> Tensor:

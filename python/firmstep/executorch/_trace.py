@@ -16,7 +16,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from .._base.errors import InvalidArgument
-from .._tracing.layers import layer_of, refusal
+from .._tracing.checkpoints import tracing_through_checkpoints
+from .._tracing.layers import cause_of, layer_of, refusal
 from ._decompositions import decompositions
 from ._random import COUNTER, PERIOD, CountedRandom
 
@@ -41,7 +42,33 @@ def run(forward: Forward, tensors: Tensors, batch: Sequence[Tensor]) -> list[Ten
     tensors.update(named)
     if random.draws:
         tensors[COUNTER] = torch.zeros(()) if counter is None else (counter + 1) % PERIOD
+    return tensors_in(outputs)
+
+
+def tensors_in(outputs: Any) -> list[Tensor]:
     return [output for output in tree_leaves(outputs) if isinstance(output, Tensor)]
+
+
+def eager(model: nn.Module) -> Forward:
+    def forward(tensors: Tensors, batch: Sequence[Tensor]) -> Any:
+        with tracing_through_checkpoints():  # they would recompute with the model's own weights
+            return torch.func.functional_call(model, tensors, tuple(batch))
+
+    return forward
+
+
+def _one_hot(labels: Tensor, classes: int) -> Tensor:
+    """Traced as torch does it, a label out of range would give a row of zeros and no error."""
+    return labels.new_zeros((*labels.shape, classes)).scatter(-1, labels[..., None], 1)
+
+
+def _stays_finite(before: Tensors, after: Tensors) -> Tensor:
+    """Whether no buffer has gained a NaN or an infinity."""
+    old, new = (
+        torch.cat([values[name].detach().flatten().float() for name in before]).isfinite()
+        for values in (before, after)
+    )
+    return (new | ~old).all()
 
 
 class _Replay(fx.Interpreter):
@@ -70,10 +97,12 @@ class _Replay(fx.Interpreter):
     def run_node(self, node: fx.Node) -> Any:
         self.enter(layer_of(node))
         result = super().run_node(node)
-        for value in tree_leaves(result):
-            if isinstance(value, Tensor):
-                self._label_backward(value.grad_fn, self.layer)
+        for value in tensors_in(result):
+            self._label_backward(value.grad_fn, self.layer)
         return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return (_one_hot if target is torch.ops.aten.one_hot.default else target)(*args, **kwargs)
 
     def enter(self, layer: str) -> None:
         tracer: Any = get_proxy_mode().tracer  # type: ignore[union-attr]
@@ -120,6 +149,8 @@ class Graph:
                 outputs += torch.autograd.grad(outputs[0], [given[name] for name in parameters])
                 replay.enter("the model")
                 # One bad batch must not spoil running statistics for good.
+                if before := {name: given[name] for name in buffers if name != COUNTER}:
+                    usable = usable & _stays_finite(before, tensors)
                 outputs[:0] = [
                     tensors[name] if name == COUNTER else tensors[name].where(usable, given[name])
                     for name in buffers
@@ -134,7 +165,7 @@ class Graph:
             with torch.autograd.grad_mode._force_original_view_tracking(True):
                 traced = tracer(*inputs)
         except Exception as error:
-            raise InvalidArgument(refusal(replay.layer, error)) from error
+            raise InvalidArgument(refusal(replay.layer, cause_of(error))) from error
         traced.graph.eliminate_dead_code()
         traced.recompile()
         self.program = torch.export.export(traced, tuple(value.detach() for value in inputs))
