@@ -57,7 +57,8 @@ def find_bad_value(method: Method, inputs: list[Tensor]) -> BadValue | None:
     integers_first = sorted(range(len(inputs)), key=lambda i: inputs[i].is_floating_point())
     for index in integers_first:
         if not fails(index, kept=0):
-            values = torch.atleast_1d(inputs[index])
+            values = inputs[index].view(-1)
             place = bisect.bisect_left(range(1, values.numel()), True, key=partial(fails, index))
-            return BadValue(index, place // values[0].numel(), values.view(-1)[place].item())
+            row = place // inputs[index].shape[1:].numel()
+            return BadValue(index, row, values[place].item())
     return None

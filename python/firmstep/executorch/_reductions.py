@@ -5,14 +5,13 @@ norms take a variance as the difference of two large numbers.
 """
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp.decompositions import native_group_norm_backward
 
-Dims = Sequence[int] | None
+Dims = list[int] | None
 
 _LONGEST_FLOAT32_SUM = 128
 
