@@ -12,7 +12,8 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 ROOT = Path(__file__).resolve().parent
 RUNTIME = ROOT / "runtime"
-HEADERS = [RUNTIME / "include/firmstep.h", *sorted(RUNTIME.glob("host/firmstep_*.h"))]
+HEADERS = [RUNTIME / f"include/firmstep{part}.h" for part in ("", "_program", "_engine")]
+HEADERS += sorted(RUNTIME.glob("host/firmstep_*.h"))
 
 # Fused multiply-add would change the last bit on some CPUs and not on others.
 FLAGS = ["-std=c11", "-O2", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]

@@ -13,20 +13,23 @@ void fstep_arena_init(fstep_arena *arena, void *buffer, size_t size) {
     }
 }
 
-fstep_status fstep_arena_check(const fstep_arena *arena, size_t bytes, fstep_error *error) {
-    const size_t required = fstep_add(fstep_arena_used(arena), bytes);
+fstep_status fstep_check_room(size_t required, size_t available, fstep_error *error) {
     if (required == SIZE_MAX) {
         return fstep_fail(error, FSTEP_SIZE_OVERFLOW, "the arena");
     }
-    if (required <= arena->size) {
+    if (required <= available) {
         return FSTEP_OK;
     }
     const fstep_status status = fstep_fail(error, FSTEP_ARENA_TOO_SMALL, "the arena");
     if (error) {
         error->required = required;
-        error->available = arena->size;
+        error->available = available;
     }
     return status;
+}
+
+fstep_status fstep_arena_check(const fstep_arena *arena, size_t bytes, fstep_error *error) {
+    return fstep_check_room(fstep_add(fstep_arena_used(arena), bytes), arena->size, error);
 }
 
 void *fstep_arena_take_record(fstep_arena *arena, size_t bytes) {

@@ -26,6 +26,9 @@ static inline size_t fstep_arena_used(const fstep_arena *arena) {
     return arena->capacity - (size_t)((uintptr_t)arena->high - (uintptr_t)arena->low);
 }
 
+/* Fails, with both sizes, if an arena needs more than it has. */
+fstep_status fstep_check_room(size_t required, size_t available, fstep_error *error);
+
 /* The only way to fail: check the sum first, then take its parts. */
 fstep_status fstep_arena_check(const fstep_arena *arena, size_t bytes, fstep_error *error);
 

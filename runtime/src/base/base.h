@@ -96,4 +96,6 @@ static inline size_t fstep_round_up(size_t size, size_t power_of_two) {
 
 static inline size_t fstep_min(size_t a, size_t b) { return a < b ? a : b; }
 
+static inline size_t fstep_max(size_t a, size_t b) { return a > b ? a : b; }
+
 #endif

@@ -81,9 +81,13 @@ static const char *const of_arguments[] = {
     [ROW(FSTEP_CHECKPOINT_TOO_LARGE)] = "has over 1,000,000 records or 100 MB of header",
     [ROW(FSTEP_DECAY_DIVERGES)] =
         "times weight_decay must be at most 2 (4/3 with nesterov), or the weights blow up",
+    [ROW(FSTEP_BAD_ROWS)] = "has more rows or fewer than the program takes",
+    [ROW(FSTEP_BAD_INDEX)] = "got a label or an index that is out of range",
+    [ROW(FSTEP_INEXACT_INPUT)] = "holds a whole number beyond 2^24, which float32 cannot hold",
 };
 
 static const char *const of_absence[] = {
+    [ROW(FSTEP_NO_ROUTINE)] = "has nothing to predict: the model gives only its loss",
     [ROW(FSTEP_NO_CHECKPOINT)] = "holds no checkpoint",
 };
 
@@ -112,6 +116,8 @@ static const char *const of_data[] = {
     [ROW(FSTEP_NOT_IN_CHECKPOINT)] = "is missing from the checkpoint",
     [ROW(FSTEP_ONLY_IN_CHECKPOINT)] = "is in the checkpoint but not in this optimizer",
     [ROW(FSTEP_BAD_WEIGHT)] = "holds NaN or infinity, so nothing was saved",
+    [ROW(FSTEP_NOT_A_PROGRAM)] = "is not a firmstep program",
+    [ROW(FSTEP_UNSOUND_PROGRAM)] = "is corrupt: it would reach outside its memory",
 };
 
 const char *fstep_reason_text(fstep_reason reason) {

@@ -4,6 +4,7 @@
 #include "../base/x86.h"
 
 #define LANES 8
+#define REGISTERS 16
 #define NAME(kernel) fstep_##kernel##_avx2
 #define TARGET __attribute__((target("avx2,fma")))
 

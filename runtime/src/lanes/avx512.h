@@ -4,6 +4,7 @@
 #include "../base/x86.h"
 
 #define LANES 16
+#define REGISTERS 32
 #define NAME(kernel) fstep_##kernel##_avx512
 #define TARGET __attribute__((target("avx512f")))
 

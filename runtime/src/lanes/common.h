@@ -15,6 +15,8 @@ FSTEP_INLINE words bits_of(floats x) { return (lanes){.as_floats = x}.as_words; 
 
 FSTEP_INLINE floats from_bits(words x) { return (lanes){.as_words = x}.as_floats; }
 
+FSTEP_INLINE void store_first(float *to, floats x) { __builtin_memcpy(to, &x, sizeof *to); }
+
 FSTEP_INLINE words splat(uint32_t x) { return (words){0} + x; }
 
 /* A large step waits for memory, and the hardware alone does not look far enough ahead. */

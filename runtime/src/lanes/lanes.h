@@ -1,9 +1,9 @@
 /* Vector operations, so that a kernel is written once and compiled once per instruction set.
  *
- * Each backend's header defines LANES, NAME(kernel), TARGET, the types `floats`, `words` and
- * `truths`, and the few operations that C has no operator for; scalar.h says what each does. All of
- * them are exact, so every backend gives the same bits. A .c file includes one backend, then its
- * kernels. */
+ * Each backend's header defines LANES, REGISTERS, NAME(kernel), TARGET, the types `floats`, `words`
+ * and `truths`, and the few operations that C has no operator for; scalar.h says what each does.
+ * All of them are exact, so every backend gives the same bits. A .c file includes one backend, then
+ * its kernels. */
 #ifndef FSTEP_LANES_H
 #define FSTEP_LANES_H
 

@@ -4,6 +4,7 @@
 #include <arm_neon.h>
 
 #define LANES 4
+#define REGISTERS 32
 #define NAME(kernel) fstep_##kernel##_neon
 #define TARGET
 

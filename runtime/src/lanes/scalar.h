@@ -2,6 +2,7 @@
 #include "lanes.h"
 
 #define LANES 1
+#define REGISTERS 32
 #define NAME(kernel) fstep_##kernel##_scalar
 #define TARGET FSTEP_NO_HELIUM
 

@@ -1,0 +1,5 @@
+#include "kernels.h"
+
+#include "../../lanes/scalar.h"
+
+#include "all.inc"

@@ -1,0 +1,146 @@
+/* Opens a program: its header, its checksum and its tensors. verify_code.c checks the rest. */
+#include "program.h"
+
+#include "../base/crc.h"
+
+size_t fstep_element_bytes(unsigned dtype) {
+    static const uint8_t bytes[] = {
+        [FSTEP_FLOAT32] = 4, [FSTEP_BFLOAT16] = 2, [FSTEP_INT8] = 1, [FSTEP_INT32] = 4,
+        [FSTEP_INT64] = 8,   [FSTEP_UINT8] = 1,    [FSTEP_BOOL] = 1,
+    };
+    return dtype < sizeof bytes ? bytes[dtype] : 0;
+}
+
+size_t fstep_tensor_elements(const fstep_program_tensor *tensor, size_t rows) {
+    size_t count = tensor->per_row ? rows : 1;
+    for (size_t axis = 0; axis < tensor->rank; ++axis) {
+        count = fstep_mul(count, tensor->sizes[axis]);
+    }
+    return count;
+}
+
+const fstep_program_tensor *fstep_get_program_tensor(const fstep_program *program, size_t index) {
+    const fstep_program_tensor *tensors = fstep_section_start(program, program->tensors);
+    return index < program->tensors.size / sizeof *tensors ? tensors + index : NULL;
+}
+
+const char *fstep_get_program_text(const fstep_program *program, uint32_t offset) {
+    return (const char *)fstep_section_start(program, program->text) + offset;
+}
+
+static bool within(size_t offset, size_t size, size_t limit) {
+    return offset <= limit && size <= limit - offset;
+}
+
+static bool section_is_sound(const fstep_program *program, fstep_section section) {
+    return within(section.offset, section.size, program->size) && section.offset % 4 == 0;
+}
+
+static bool header_is_sound(const fstep_program *program) {
+    const fstep_section sections[] = {program->tensors, program->text, program->notes,
+                                      program->state, program->constants};
+    for (size_t i = 0; i < sizeof sections / sizeof *sections; ++i) {
+        if (!section_is_sound(program, sections[i])) {
+            return false;
+        }
+    }
+    return program->text.size && !*fstep_get_program_text(program, program->text.size - 1) &&
+           program->most_rows <= FSTEP_MAX_WHOLE && program->input_count <= FSTEP_MAX_INPUTS &&
+           fstep_get_program_tensor(program, program->input_count) &&
+           within(program->noise_count, sizeof(int64_t), program->state.size);
+}
+
+static bool shape_is_sound(const fstep_program *program, const fstep_program_tensor *tensor) {
+    if (tensor->name >= program->text.size || tensor->rank > FSTEP_MAX_RANK) {
+        return false;
+    }
+    unsigned axes = 0;
+    for (size_t i = 0; i < tensor->rank; ++i) {
+        axes |= tensor->order[i] < tensor->rank ? 1u << tensor->order[i] : 0;
+    }
+    const size_t count = fstep_tensor_elements(tensor, program->most_rows);
+    const size_t bytes = fstep_mul(count, fstep_element_bytes(tensor->dtype));
+    return axes + 1 == 1u << tensor->rank && bytes && bytes <= INT32_MAX &&
+           (tensor->rank || !tensor->per_row);
+}
+
+static bool tensor_is_sound(const fstep_program *program, size_t index) {
+    const fstep_program_tensor *tensor = fstep_get_program_tensor(program, index);
+    if (!shape_is_sound(program, tensor)) {
+        return false;
+    }
+    if (index < program->input_count) {
+        return tensor->role == FSTEP_ROLE_INPUT && tensor->dtype != FSTEP_BFLOAT16;
+    }
+    if (index == program->input_count) {
+        return tensor->role == FSTEP_ROLE_OUTPUT && tensor->dtype == FSTEP_FLOAT32;
+    }
+    const size_t count = fstep_tensor_elements(tensor, 1);
+    const size_t width = fstep_element_bytes(tensor->dtype);
+    if (tensor->per_row || tensor->offset % width ||
+        !within(tensor->offset, count * width, program->state.size)) {
+        return false;
+    }
+    if (tensor->role == FSTEP_ROLE_COUNTER) {
+        return tensor->dtype == FSTEP_INT64 && count == 1;
+    }
+    return (tensor->role == FSTEP_ROLE_WEIGHT || tensor->role == FSTEP_ROLE_BUFFER) &&
+           tensor->dtype == FSTEP_FLOAT32 &&
+           within(tensor->update, count, program->routines[FSTEP_TRAINING].work_size);
+}
+
+static bool is_sound(const fstep_program *program) {
+    if (!header_is_sound(program)) {
+        return false;
+    }
+    for (size_t index = 0; fstep_get_program_tensor(program, index); ++index) {
+        if (!tensor_is_sound(program, index)) {
+            return false;
+        }
+    }
+    for (fstep_routine_kind kind = 0; kind < FSTEP_ROUTINES; ++kind) {
+        if (!section_is_sound(program, program->routines[kind].code) ||
+            !fstep_routine_is_sound(program, kind)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static fstep_reason program_fault(const fstep_program *program, size_t size) {
+    static const uint8_t magic[] = {0x89, 'F', 'P', 'R', 'O', 'G', '\r', '\n'};
+    for (size_t i = 0; i < sizeof magic; ++i) {
+        if (i == size || ((const uint8_t *)program)[i] != magic[i]) {
+            return FSTEP_NOT_A_PROGRAM;
+        }
+    }
+    if (size < sizeof *program) {
+        return FSTEP_TRUNCATED;
+    }
+    if (program->version > FSTEP_PROGRAM_VERSION) {
+        return FSTEP_NEWER_VERSION;
+    }
+    if (size < program->size) {
+        return FSTEP_TRUNCATED;
+    }
+    const size_t unchecked = offsetof(fstep_program, size);
+    if (!program->version || program->size < sizeof *program ||
+        program->checksum != fstep_crc(fstep_fastest_crc(), 0, (const char *)program + unchecked,
+                                       program->size - unchecked)) {
+        return FSTEP_BAD_CHECKSUM;
+    }
+    return is_sound(program) ? FSTEP_SOUND : FSTEP_UNSOUND_PROGRAM;
+}
+
+fstep_status fstep_open_program(const void *data, size_t size, const fstep_program **program,
+                                fstep_error *error) {
+    if (!program) {
+        return fstep_fail(error, FSTEP_NULL_ARGUMENT, "program");
+    }
+    if (!data || (uintptr_t)data % 4) {
+        return fstep_fail(error, FSTEP_BAD_POINTER, "the program");
+    }
+    FSTEP_TRY(fstep_refuse_if(error, program_fault(data, size), "the program"));
+    *program = data;
+    return FSTEP_OK;
+}
