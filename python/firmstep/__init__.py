@@ -1,5 +1,8 @@
 """Adam, AdamW and SGD for training inside a fixed memory budget."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from . import lowlevel
 from ._base.arena import file_arena
 from ._base.cpu import backends
@@ -26,6 +29,11 @@ from ._schedules import ConstantSchedule, CosineSchedule, LinearSchedule, Schedu
 from ._session.footprint import Footprint
 from ._session.session import Session
 
+if TYPE_CHECKING:
+    from ._compiler.compile import compile
+    from ._engine.plan import ProgramPlan
+    from ._engine.program import Program, load_program
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -50,15 +58,33 @@ __all__ = [
     "NotFound",
     "Optimizer",
     "Plan",
+    "Program",
+    "ProgramPlan",
     "Schedule",
     "Session",
     "Status",
     "StepInfo",
     "backends",
+    "compile",
     "file_arena",
     "load_checkpoint",
+    "load_program",
     "lowlevel",
     "plan",
     "runtime_path",
     "save_checkpoint",
 ]
+
+_ENGINE = {
+    "compile": "_compiler.compile",
+    "ProgramPlan": "_engine.plan",
+    "Program": "_engine.program",
+    "load_program": "_engine.program",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """The engine is imported on first use, so that the optimizer alone starts quickly."""
+    if name not in _ENGINE:
+        raise AttributeError(f"module 'firmstep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"firmstep.{_ENGINE[name]}"), name)

@@ -6,11 +6,13 @@ every write, or a graph that was built before it gives a wrong gradient.
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
+
+from .errors import InvalidArgument
 
 
 def is_torch(value: object) -> bool:
@@ -95,3 +97,18 @@ def watch_all(named: Iterable[tuple[str, object]]) -> dict[str, Watch]:
     if "torch" not in sys.modules:
         return {}
     return {name: Watch(value) for name, value in named if torch_owner(value) is not None}
+
+
+def copy_into_model(weights: Mapping[str, Any], model: Any) -> None:
+    """Sets a torch module's parameters and buffers of these names: all of them, or none."""
+    if not hasattr(model, "named_parameters"):
+        raise InvalidArgument(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    targets = {
+        **dict(model.named_parameters(remove_duplicate=False)),
+        **dict(model.named_buffers(remove_duplicate=False)),
+    }
+    for name, value in weights.items():
+        if name not in targets or targets[name].shape != value.shape:
+            raise InvalidArgument(f"the model has no '{name}' of shape {value.shape}")
+    for name, value in weights.items():
+        targets[name].detach().copy_(sys.modules["torch"].from_numpy(value))

@@ -1,6 +1,6 @@
 """Kernel calls on buffers: what a graph becomes, and what the later passes rearrange."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -13,7 +13,8 @@ from .shapes import Ints, Rows, Shape, elements, full, memory_order, rows_first
 
 @dataclass(eq=False)
 class Buffer:
-    """`region` is "work", "state", "constant", "input", "output" or "noise"."""
+    """`region` is "work", "state", "constant", "input", "output" or "noise". It is "passing" for
+    a value that only the step which computes it reads, and which therefore takes no memory."""
 
     size: int
     region: str = "work"
@@ -93,15 +94,31 @@ class Step:
 
     @cached_property
     def reads(self) -> list[Access]:
-        return list(dict.fromkeys(a for value in self.inputs for a in accesses(value)))
+        """What it takes from memory. A map passes its own earlier results on directly."""
+        found = (
+            access
+            for index, value in enumerate(self.inputs)
+            for access in accesses(value)
+            if self.kernel != "map" or access not in self.outputs[:index]
+        )
+        return list(dict.fromkeys(found))
+
+    @cached_property
+    def writes(self) -> list[Access]:
+        return [output for output in self.outputs if output.buffer.region != "passing"]
 
     @cached_property
     def operands(self) -> list[Access]:
-        return [*self.outputs, *self.reads]
+        return [*self.writes, *self.reads]
 
     def redirected(self, change: Callable[[Access], Access]) -> "Step":
         inputs = tuple(redirect(value, change) for value in self.inputs)
         return replace(self, outputs=tuple(map(change, self.outputs)), inputs=inputs)
+
+    def with_buffers(self, new: Mapping[Buffer, Buffer]) -> "Step":
+        if not any(access.buffer in new for access in self.operands):
+            return self
+        return self.redirected(lambda a: a._replace(buffer=new.get(a.buffer, a.buffer)))
 
     def looping(self, axes: Sequence[int | None]) -> "Step":
         """With its loops in this order. None adds a loop that runs once."""

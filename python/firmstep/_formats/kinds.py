@@ -36,6 +36,7 @@ CHECKPOINT = Kind("a firmstep checkpoint", rb'.{8}\{"__firmstep__\.manifest"', s
 # The top half of its header's length is zero. The low half may spell anything.
 SAFETENSORS = Kind("a safetensors file", rb".{4}\0{4}[{ \t\r\n]")
 ORT_CHECKPOINT = Kind("an ONNX Runtime checkpoint", rb".{4}ODTC")
+PROGRAM = Kind("a firmstep program", rb"\x89FPROG\r\n", suffix=".fprog")
 PTE = Kind("an ExecuTorch program", rb".{4}ET\d\d", _FROM_EXECUTORCH, ".pte")
 PTD = Kind("an ExecuTorch data file", rb".{4}FT\d\d", _FROM_EXECUTORCH, ".ptd")
 # Its first field, the IR version, and the tag of the next.
@@ -54,6 +55,7 @@ WEIGHT_FILES = CHECKPOINT, SAFETENSORS, ORT_CHECKPOINT
 #: The first that matches counts, so those that begin with an arbitrary number come first.
 _KINDS = (
     *WEIGHT_FILES,
+    PROGRAM,
     PTE,
     PTD,
     Kind(

@@ -15,21 +15,28 @@ from .fingerprint import Fingerprint, checksum, chunks, row_checksums
 from .position import Position
 
 
+def _wrong_size(sizes: range, rows: int) -> InvalidArgument:
+    taken = f"{sizes[0]} to {sizes[-1]}" if len(sizes) > 1 else sizes[0]
+    return InvalidArgument(f"the module takes batches of {taken}, not of {rows}")
+
+
 class Rows:
     """Batches of equally long arrays, in an order that depends only on the seed and the epoch."""
 
     def __init__(
-        self, data: Sequence[Any], size: int | None, fixed_size: int | None, seed: int | None
+        self, data: Sequence[Any], size: int | None, sizes: range | None, seed: int | None
     ) -> None:
         self._arrays = [as_numbers(value, f"data {index}") for index, value in enumerate(data)]
         lengths = [len(array) if array.ndim else 0 for array in self._arrays]
         if len(set(lengths)) != 1:
             raise InvalidArgument(f"the data must be arrays of one length, not of {lengths}")
         self._rows, self._seed = lengths[0], seed
-        self._size = at_least(1, "batch_size", (fixed_size or 32) if size is None else size)
-        if fixed_size not in (None, self._size):
-            raise InvalidArgument(f"the module takes batches of {fixed_size}, not of {self._size}")
-        self.count = self._rows // self._size if fixed_size else -(-self._rows // self._size)
+        usual = sizes[-1] if sizes else 32
+        self._size = at_least(1, "batch_size", usual if size is None else size)
+        if sizes and self._size not in sizes:
+            raise _wrong_size(sizes, self._size)
+        whole, rest = divmod(self._rows, self._size)
+        self.count = whole + (rest >= (sizes[0] if sizes else 1))
         if not self.count:
             raise InvalidArgument(
                 f"{self._rows} rows of data are too few for a batch of {self._size}"
@@ -66,8 +73,8 @@ class Rows:
 class Stream:
     """The user's own batches: an iterable, or a function that gives one for an epoch's number."""
 
-    def __init__(self, source: Any, fixed_size: int | None, saved: bool) -> None:
-        self._source, self._fixed_size = source, fixed_size
+    def __init__(self, source: Any, sizes: range | None, saved: bool) -> None:
+        self._source, self._sizes = source, sizes
         self.count = operator.length_hint(source)  # 0 if it does not tell
         #: Only a list can be read in advance without being used up or reshuffled.
         self._is_list = isinstance(source, list | tuple)
@@ -86,7 +93,7 @@ class Stream:
         rest, self._rest = self._rest, None
         yield from rest or self._whole(self._drawn(number, position))
         if not position.batch:
-            whole = f" of {self._fixed_size} rows" if self._fixed_size else ""
+            whole = f" of {self._sizes[0]} rows" if self._sizes else ""
             raise InvalidArgument(f"the data gave no batch{whole} for epoch {number + 1}")
 
     def skip(self, number: int, position: Position) -> bool:
@@ -109,13 +116,13 @@ class Stream:
 
     def _whole(self, batches: Iterator[list[Array]]) -> Iterator[list[Array]]:
         """Leaves out a short last batch that the module cannot take."""
-        size = self._fixed_size
+        sizes = self._sizes
         for batch in batches:
             rows = len(np.atleast_1d(batch[0]))
-            if size in (None, rows):
+            if not sizes or rows in sizes:
                 yield batch
-            elif rows > (size or 0) or next(batches, None):
-                raise InvalidArgument(f"the module takes batches of {size}, not of {rows}")
+            elif rows > sizes[-1] or next(batches, None):
+                raise _wrong_size(sizes, rows)
 
     def identity(self) -> dict[str, Any]:
         if self._is_list:
@@ -130,7 +137,7 @@ def as_batch(batch: Any) -> list[Array]:
 
 def batches_of(
     data: Sequence[Any],
-    fixed_size: int | None,
+    sizes: range | None,
     epochs: int,
     size: int | None,
     shuffle: bool | None,
@@ -142,7 +149,7 @@ def batches_of(
     source = data if loose else data[0]
     if loose or (isinstance(source, tuple) and all(hasattr(item, "shape") for item in source)):
         shuffled = shuffle is None or flag("shuffle", shuffle)
-        return Rows(source, size, fixed_size, at_least(0, "seed", seed) if shuffled else None)
+        return Rows(source, size, sizes, at_least(0, "seed", seed) if shuffled else None)
     if isinstance(source, Mapping | str) or not (isinstance(source, Iterable) or callable(source)):
         raise InvalidArgument(
             "fit takes an array for each input, or batches from a list, a generator or a "
@@ -158,4 +165,4 @@ def batches_of(
             f"a {type(source).__name__} is used up after one epoch; "
             "pass a list, or a function that takes the epoch's number and makes a new one"
         )
-    return Stream(source, fixed_size, saved)
+    return Stream(source, sizes, saved)

@@ -23,7 +23,8 @@ class Module(Protocol):
     - `evaluate(*batch) -> loss`: a forward pass in evaluation mode.
     - `gradients`: the mapping that `forward_backward` returns, if its arrays never change.
     - `buffers`: other arrays that training changes in place, by name. Checkpoints include them.
-    - `batch_size`: the only one that it takes.
+    - `batch_size`: the only one that it takes. Or `batch_sizes`: a range of them.
+    - `identity`: a number or text that a resumed run's module must share.
     - `planned_bytes`: the engine's memory, parameters and gradients included.
     """
 
@@ -181,8 +182,10 @@ class Session:
         from .resume import Saver
 
         epochs = at_least(0, "epochs", epochs)
-        fixed_size, saved = getattr(self.module, "batch_size", None), checkpoint is not None
-        batches = batches_of(data, fixed_size, epochs, batch_size, shuffle, seed, saved)
+        only = getattr(self.module, "batch_size", None)
+        sizes = range(only, only + 1) if only else getattr(self.module, "batch_sizes", None)
+        saved = checkpoint is not None
+        batches = batches_of(data, sizes, epochs, batch_size, shuffle, seed, saved)
         if checkpoint_every is not None:
             at_least(1, "checkpoint_every", checkpoint_every)
             if checkpoint is None:
@@ -217,6 +220,7 @@ class Session:
         unsaved = [array for array in parameters if array.size and address_of(array) not in saved]
         return {
             "model": str(model_id),
+            "program": getattr(self.module, "identity", None),
             "frozen parameters": checksum(unsaved),
             "accumulate": self.accumulate,
             "optimizer": optimizer.algorithm,

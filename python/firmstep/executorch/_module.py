@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from .._base.data import as_input_of, as_numbers
 from .._base.errors import InvalidArgument, InvalidExternalData
 from .._base.files import FilePath, expand, reading, replacing
+from .._base.torch_memory import copy_into_model
 from .._formats.kinds import PTD, PTE, check_replaceable
 from ._facts import places_in_ptd, places_in_pte, read_facts
 from ._failures import Method, call, find_bad_value
@@ -231,14 +232,6 @@ class Module:
 
     def copy_to(self, model: torch.nn.Module) -> None:
         """Load the current weights and running statistics into the model that was exported."""
-        targets = {
-            **dict(model.named_parameters(remove_duplicate=False)),
-            **dict(model.named_buffers(remove_duplicate=False)),
-        }
         weights = {**self.parameters, **self.buffers}
         weights.pop(COUNTER, None)
-        for name, value in weights.items():
-            if name not in targets or targets[name].shape != value.shape:
-                raise InvalidArgument(f"the model has no '{name}' of shape {value.shape}")
-        for name, value in weights.items():
-            targets[name].detach().copy_(torch.from_numpy(value))
+        copy_into_model(weights, model)

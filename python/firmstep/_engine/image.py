@@ -1,0 +1,104 @@
+"""A program's bytes, verified by the core, and the tables in them."""
+
+import json
+import mmap
+import os
+import zlib
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._base.errors import InvalidExternalData, call, text
+from .._base.files import FilePath, reading, replacing
+from .._base.tensors import Array
+from .._formats.kinds import OPENING_BYTES, PROGRAM, check_replaceable, kind_of
+from ..lowlevel import ffi, lib
+
+_MAPPED_FROM = 16 << 20  # bytes; a smaller file is simply read
+_ROLES = ("input", "output", "weight", "buffer", "counter")
+_DTYPES = {
+    getattr(lib, f"FSTEP_{name.upper()}"): np.dtype(name)
+    for name in ("float32", "int8", "int32", "int64", "uint8", "bool")
+}
+_CHECKED_FROM = ffi.offsetof("fstep_program", "size")
+
+
+class TensorInfo(NamedTuple):
+    name: str
+    role: str
+    dtype: np.dtype[Any]
+    sizes: tuple[int, ...]
+    per_row: bool
+    order: tuple[int, ...]
+    cdata: Any
+
+    def shape(self, rows: int = 1) -> tuple[int, ...]:
+        return (rows * self.sizes[0], *self.sizes[1:]) if self.per_row else self.sizes
+
+    def view(self, memory: Array) -> Array:
+        """Of the bytes at the start of `memory`, with the source model's shape."""
+        stored = np.ndarray([self.sizes[axis] for axis in self.order], self.dtype, memory)
+        return stored.transpose(np.argsort(self.order))
+
+
+class Image:
+    def __init__(self, data: Array, origin: str = "the program") -> None:
+        self.data, self.origin = data, origin
+        opened = ffi.new("fstep_program **")
+        call(
+            lib.fstep_open_program,
+            ffi.from_buffer(data),
+            data.size,
+            opened,
+            describe=lambda *_: origin,
+        )
+        self.header = opened[0]
+        self.tensors: list[TensorInfo] = []
+        while tensor := lib.fstep_get_program_tensor(self.header, len(self.tensors)):
+            name = text(lib.fstep_get_program_text(self.header, tensor.name))
+            sizes, order = (
+                tuple(tensor.sizes[0 : tensor.rank]),
+                tuple(tensor.order[0 : tensor.rank]),
+            )
+            kind = _ROLES[tensor.role], _DTYPES[tensor.dtype]
+            self.tensors.append(TensorInfo(name, *kind, sizes, bool(tensor.per_row), order, tensor))
+        try:
+            self.notes: dict[str, Any] = dict(json.loads(self.section("notes").tobytes()))
+        except (TypeError, ValueError, RecursionError):
+            raise InvalidExternalData(
+                f"{origin} is corrupt: its notes are no JSON object"
+            ) from None
+
+    @classmethod
+    def read(cls, path: FilePath) -> "Image":
+        with reading(path) as file:
+            kind = kind_of(os.pread(file.fileno(), OPENING_BYTES, 0))
+            if kind not in (None, PROGRAM):
+                raise InvalidExternalData(f"{path} is {kind.title}, not a firmstep program")
+            if os.fstat(file.fileno()).st_size < _MAPPED_FROM:
+                return cls(np.fromfile(file, np.uint8), os.fspath(path))
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+        # Writing makes the pages of the code our own, so nobody can change it once it is verified.
+        header = ffi.cast("fstep_program *", ffi.from_buffer(data))
+        data[: header.state.offset : mmap.PAGESIZE] |= 0
+        return cls(data, os.fspath(path))
+
+    def section(self, name: str) -> Array:
+        section = getattr(self.header, name)
+        return self.data[section.offset : section.offset + section.size]
+
+    def with_role(self, *roles: str) -> list[TensorInfo]:
+        return [tensor for tensor in self.tensors if tensor.role in roles]
+
+    def write(self, path: FilePath, state: Array) -> None:
+        """Saves the program with these bytes as its first weights and buffers."""
+        start, end = self.header.state.offset, self.header.size
+        parts = self.data[_CHECKED_FROM:start], state, self.data[start + state.size : end]
+        checksum = 0
+        for part in parts:
+            checksum = zlib.crc32(part.data, checksum)
+        check_replaceable(path, PROGRAM)
+        with replacing(path) as file:
+            file.write(self.data[: _CHECKED_FROM - 4].tobytes() + checksum.to_bytes(4, "little"))
+            for part in parts:
+                file.write(part.data)
