@@ -2,19 +2,31 @@
 
 import io
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, free_unbacked_symbols
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves
 
 from .._base.errors import InvalidArgument
 from .checkpoints import tracing_through_checkpoints
-from .layers import PACKED_SEQUENCE, SHAPE_FROM_DATA, blaming_a_layer, layer_of, refusal
+from .layers import (
+    CUMULATIVE_AVERAGE,
+    PACKED_SEQUENCE,
+    SHAPE_FROM_DATA,
+    VALUE_FROM_DATA,
+    blaming_a_layer,
+    layer_of,
+    refusal,
+)
 
 
 def example_batch(example_inputs: Any) -> list[Tensor]:
@@ -44,12 +56,32 @@ def capture(model: nn.Module, batch: Sequence[Tensor]) -> ExportedProgram:
     It drops hooks and custom backwards in silence, so call `guarded_forward` first.
     """
     printed = io.StringIO()  # held back, because on a failure torch prints all that it has traced
-    with blaming_a_layer(model), tracing_through_checkpoints(), redirect_stderr(printed):
+    with blaming_a_layer(model, cause_of), tracing_through_checkpoints(), redirect_stderr(printed):
         program = torch.export.export(model, tuple(value.clone() for value in batch))
     sys.stderr.write(printed.getvalue())
     _refuse_shapes_from_data(program)
     _refuse_stale_copies(model, program)
     return program
+
+
+def cause_of(error: Exception, layer: nn.Module | None = None) -> str:
+    """Why tracing failed. The tracer's own words are about its symbols and its fake tensors."""
+    reads_a_value = isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
+    if not (reads_a_value or "FakeTensor" in str(error) or ".numpy() is not" in str(error)):
+        return str(error)
+    if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.momentum is None:
+        return CUMULATIVE_AVERAGE
+    if any(
+        _handles_a_packed_sequence(frame) for frame, _ in traceback.walk_tb(error.__traceback__)
+    ):
+        return PACKED_SEQUENCE
+    return VALUE_FROM_DATA
+
+
+def _handles_a_packed_sequence(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == PackedSequence.__module__ or any(
+        type(value) is PackedSequence for value in frame.f_locals.values()
+    )
 
 
 def _refuse_shapes_from_data(program: ExportedProgram) -> None:
@@ -85,7 +117,7 @@ def updated_buffers(model: nn.Module, program: ExportedProgram) -> dict[str, Ten
         return {}
     instance_norm = torch.ops.aten.instance_norm.default  # whose schema hides that it writes
     table = {instance_norm: torch.export.default_decompositions()[instance_norm]}
-    with blaming_a_layer(model):
+    with blaming_a_layer(model, cause_of):
         functional = program.run_decompositions(table)
     names = functional.graph_signature.buffers_to_mutate.values()
     updated = {id(model.get_buffer(name)) for name in names}

@@ -35,22 +35,29 @@ def guarded_forward(model: nn.Module, batch: Sequence[Tensor]) -> Any:
     """
 
     def forward() -> Any:
-        with (
-            blaming_a_layer(model),
-            torch.enable_grad(),
-            torch.random.fork_rng(devices=[]),
-            torch.compiler.set_stance("force_eager"),  # torch.compile would hide what a layer does
-            tracing_through_checkpoints(),
-            _refusing_new_hooks(),
-            _refusing_custom_functions(),
-        ):
+        with guarding(model, allow_torchs_functions=True), torch.random.fork_rng(devices=[]):
             buffers = {name: value.clone() for name, value in model.named_buffers()}
             return torch.func.functional_call(model, buffers, tuple(x.clone() for x in batch))
 
+    return run_refusing_hidden_state(model, forward)
+
+
+@contextmanager
+def guarding(model: nn.Module, *, allow_torchs_functions: bool) -> Iterator[None]:
+    """For running the model. Any failure in the block becomes a refusal that names a layer."""
     _refuse_registered_hooks(model)
-    outputs = run_refusing_hidden_state(model, forward)
+    # torch.compile would hide what a layer does. Where nobody has used it, its import is slow.
+    may_be_compiled = "torch._dynamo" in sys.modules
+    with (
+        blaming_a_layer(model),
+        torch.enable_grad(),
+        torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
+        tracing_through_checkpoints(),
+        _refusing_new_hooks(),
+        _refusing_custom_functions(allow_torchs_functions),
+    ):
+        yield
     _refuse_registered_hooks(model)  # forward may have added one to a layer
-    return outputs
 
 
 def _refuse_registered_hooks(model: nn.Module) -> None:
@@ -76,24 +83,6 @@ def _registered_hooks(model: nn.Module) -> Iterator[tuple[str, str]]:
         node = get_gradient_edge(parameter).node
         if _holds_hooks(node.register_prehook) or _holds_hooks(node.register_hook):
             yield f"parameter '{name}'", "a hook on its AccumulateGrad node"
-
-
-@contextmanager
-def guarding(model: nn.Module) -> Iterator[None]:
-    """For running the model under the compiler's tracer. A failure becomes a refusal."""
-    _refuse_registered_hooks(model)
-    # torch.compile would hide what a layer does. Where nobody has used it, its import is slow.
-    may_be_compiled = "torch._dynamo" in sys.modules
-    with (
-        blaming_a_layer(model),
-        torch.enable_grad(),
-        torch.compiler.set_stance("force_eager") if may_be_compiled else nullcontext(),
-        tracing_through_checkpoints(),
-        _refusing_new_hooks(),
-        _refusing_custom_functions(allow_torchs=False),
-    ):
-        yield
-    _refuse_registered_hooks(model)  # forward may have added one to a layer
 
 
 def _holds_hooks(register: Callable[[Any], RemovableHandle]) -> bool:
@@ -129,7 +118,7 @@ def _refusing_new_hooks() -> Iterator[None]:
 
 
 @contextmanager
-def _refusing_custom_functions(allow_torchs: bool = True) -> Iterator[None]:
+def _refusing_custom_functions(allow_torchs: bool) -> Iterator[None]:
     """Watches the base class that `Function.apply` calls, as models often keep `apply` by name."""
 
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,14 +1,10 @@
 """Says which layer of a model an operator or a failure comes from, and what to do about it."""
 
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
 
 from torch import fx, nn
-from torch._subclasses.fake_tensor import DataDependentOutputException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.nn.utils.rnn import PackedSequence
 
 from .._base.errors import InvalidArgument
 
@@ -19,11 +15,11 @@ PACKED_SEQUENCE = (
 SHAPE_FROM_DATA = (
     "the shape of a result depends on the data; keep the whole tensor, and mask it with torch.where"
 )
-_VALUE_FROM_DATA = (
+VALUE_FROM_DATA = (
     "Python code reads a tensor's value, as in a data-dependent branch, loop or size; "
     "choose with torch.where, and give sizes as plain numbers"
 )
-_CUMULATIVE_AVERAGE = (
+CUMULATIVE_AVERAGE = (
     "momentum=None reads the count of batches in Python; give a momentum, such as 0.1"
 )
 
@@ -42,39 +38,20 @@ def layer_of(node: fx.Node) -> str:
 
 def refusal(layer: str, cause: object) -> str:
     reason = str(cause).strip().partition("\n")[0]
-    return f"cannot export {layer}: {reason}"
+    return f"cannot trace {layer}: {reason}"
 
 
 @contextmanager
-def blaming_a_layer(model: nn.Module) -> Iterator[None]:
+def blaming_a_layer(
+    model: nn.Module, explain: Callable[[Exception, nn.Module], str] | None = None
+) -> Iterator[None]:
     """Turns a failure into an InvalidArgument that names the innermost layer on its traceback."""
     try:
         yield
     except Exception as error:
         layers = {id(layer): (path, layer) for path, layer in model.named_modules()}
-        selves = [id(model), *(id(frame.f_locals.get("self")) for frame in _frames(error))]
+        frames = traceback.walk_tb(error.__traceback__)
+        selves = [id(model), *(id(frame.f_locals.get("self")) for frame, _ in frames)]
         *_, (path, layer) = (layers[key] for key in selves if key in layers)
-        cause = cause_of(error, layer)
+        cause = explain(error, layer) if explain else error
         raise InvalidArgument(refusal(describe(path, type(layer).__name__), cause)) from error
-
-
-def cause_of(error: Exception, layer: nn.Module | None = None) -> str:
-    """Why tracing failed. The tracer's own words are about its symbols and its fake tensors."""
-    reads_a_value = isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException)
-    if not (reads_a_value or "FakeTensor" in str(error) or ".numpy() is not" in str(error)):
-        return str(error)
-    if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.momentum is None:
-        return _CUMULATIVE_AVERAGE
-    if any(_handles_a_packed_sequence(frame) for frame in _frames(error)):
-        return PACKED_SEQUENCE
-    return _VALUE_FROM_DATA
-
-
-def _frames(error: Exception) -> list[FrameType]:
-    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-
-
-def _handles_a_packed_sequence(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") == PackedSequence.__module__ or any(
-        type(value) is PackedSequence for value in frame.f_locals.values()
-    )

@@ -22,12 +22,12 @@ def run_refusing_hidden_state(model: nn.Module, forward: Callable[[], Any]) -> A
     """The result of `forward`, which must run the model in the same way each time."""
     parameters = {name: p for name, p in model.named_parameters() if not nn.parameter.is_lazy(p)}
     versions = {name: parameter._version for name, parameter in parameters.items()}
-    generators, before = _generators(), _attributes(model)
+    generators, before = other_generators(), _attributes(model)
     outputs = forward()
     for name, parameter in parameters.items():
         if parameter._version != versions[name]:
             _refuse(f"parameter '{name}'", "forward writes to it; do that between steps instead")
-    if _generators() != generators:
+    if other_generators() != generators:
         _refuse("the model", "it draws from Python's or NumPy's generator; use torch.rand or randn")
     # A cache, a lazy layer or a result kept for inspection soon settles. State goes on changing.
     after = _attributes(model)
@@ -44,7 +44,8 @@ def _refuse(owner: str, cause: str) -> NoReturn:
     raise InvalidArgument(refusal(owner, cause))
 
 
-def _generators() -> tuple[Any, ...]:
+def other_generators() -> tuple[Any, ...]:
+    """The state of Python's and NumPy's random generators, which no graph can follow."""
     numpy_state: Any = np.random.get_state()
     return random.getstate(), *(np.asarray(part).tobytes() for part in numpy_state)
 

@@ -16,8 +16,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from .._base.errors import InvalidArgument
+from .._tracing.capture import cause_of
 from .._tracing.checkpoints import tracing_through_checkpoints
-from .._tracing.layers import cause_of, layer_of, refusal
+from .._tracing.layers import layer_of, refusal
 from ._decompositions import decompositions
 from ._random import COUNTER, PERIOD, CountedRandom
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base.errors import InvalidArgument
-from ..._tracing.layers import _CUMULATIVE_AVERAGE
+from ..._tracing.layers import CUMULATIVE_AVERAGE
 from ..graph import Node, State, constant
 from ..layers.indexing import overwrite
 from ..primitives.elementwise import detach
@@ -120,7 +120,7 @@ class Memory:
         if block.name and self._weights.is_counter(block.name):
             raise InvalidArgument(
                 f"it reads the counter '{block.name}', which may only be increased with +=. "
-                f"In a batch norm, {_CUMULATIVE_AVERAGE}"
+                f"In a batch norm, {CUMULATIVE_AVERAGE}"
             )
         if alias.family.bypassed:
             raise InvalidArgument(

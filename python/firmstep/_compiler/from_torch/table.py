@@ -10,7 +10,7 @@ import torch
 from torch import Tag, Tensor
 
 from ..._base.errors import InvalidArgument
-from ..._tracing.layers import _VALUE_FROM_DATA, PACKED_SEQUENCE, SHAPE_FROM_DATA
+from ..._tracing.layers import PACKED_SEQUENCE, SHAPE_FROM_DATA, VALUE_FROM_DATA
 from ..graph import Node
 from ..layers.indexing import EXACT
 from ..layers.noise import Randomness
@@ -67,7 +67,7 @@ class Operator:
 
     def refusal(self) -> str:
         if Tag.data_dependent_output in self.func.tags:
-            return _VALUE_FROM_DATA
+            return VALUE_FROM_DATA
         if Tag.dynamic_output_shape in self.func.tags:
             return f"in {self.name}, {SHAPE_FROM_DATA}"
         return self.advice or (

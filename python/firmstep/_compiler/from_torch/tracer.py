@@ -4,7 +4,6 @@ With autograd out of the way, an operator such as `linear` or `gru` arrives whol
 computes every result, which checks the arguments and gives the shapes and the constants.
 """
 
-import random
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +13,6 @@ from types import FrameType
 from typing import Any
 from unittest.mock import patch
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -23,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..._base.errors import InvalidArgument
 from ..._tracing.guard import guarding
 from ..._tracing.layers import describe, refusal
+from ..._tracing.state import other_generators
 from ..graph import Node, in_layer
 from ..layers.noise import Randomness
 from .memory import Memory, Viewer
@@ -49,14 +48,14 @@ class Tracer(TorchDispatchMode):
             id(m): describe(path, type(m).__name__) for path, m in model.named_modules()
         }
         self._root = self._layers[id(model)]
-        self._other_generators = _other_generators()
+        self._generators = other_generators(), torch.initial_seed()
         self._refusal: InvalidArgument | None = None
         self.counts = Counter(dict.fromkeys(counters, 0))
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Any failure in the block becomes a refusal that names a layer."""
-        with guarding(self._model), in_layer(self._root):
+        with guarding(self._model, allow_torchs_functions=False), in_layer(self._root):
             with (
                 # Libraries then take the paths that do not look at values, such as a mask's.
                 patch.object(torch.compiler, "_is_compiling_flag", True),
@@ -93,7 +92,7 @@ class Tracer(TorchDispatchMode):
         return self._root
 
     def _refuse_other_randomness(self) -> None:
-        if _other_generators() != self._other_generators:
+        if (other_generators(), torch.initial_seed()) != self._generators:
             raise InvalidArgument(
                 "it draws from Python's or NumPy's random generator, or seeds torch's, in or just "
                 "before this layer; use torch.rand, and choose with torch.where"
@@ -204,12 +203,6 @@ def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
 
 def _alias(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()
-
-
-def _other_generators() -> object:
-    """The state of the random generators that a graph cannot follow."""
-    _, key, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), rest, torch.initial_seed()
 
 
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.apply_, Tensor.__array__, Tensor.__dlpack__}
