@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 INCLUDE = ROOT / "runtime/include"
-CORE = sorted((ROOT / "runtime/src").rglob("*.c"))
+ENGINE = sorted((ROOT / "runtime/src/engine").rglob("*.c"))
+CORE = sorted({*(ROOT / "runtime/src").rglob("*.c")} - {*ENGINE})  # all that the optimizer needs
 BOARD = ROOT / "examples/firmware/board"
 
 WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wdouble-promotion", "-Werror"]
@@ -36,7 +37,7 @@ class Target(NamedTuple):
         folder.mkdir(parents=True)
         objects = []
         for source in sources:
-            objects.append(folder / f"{source.parent.name}_{source.stem}.o")
+            objects.append(folder / f"{'_'.join(source.parts[-3:-1])}_{source.stem}.o")
             call(*self.compiler, *WARNINGS, f"-I{INCLUDE}", *flags, "-c", source, "-o", objects[-1])
         return objects
 

@@ -4,7 +4,8 @@ BUILD ?= build
 RUNTIME := ../../runtime
 ET := $(shell $(PYTHON) -c "import executorch; print(executorch.__path__[0])")
 
-CORE := $(patsubst $(RUNTIME)/src/%.c,$(BUILD)/%.o,$(shell find $(RUNTIME)/src -name "*.c"))
+SOURCES := $(filter-out $(RUNTIME)/src/engine/%,$(shell find $(RUNTIME)/src -name "*.c"))
+CORE := $(patsubst $(RUNTIME)/src/%.c,$(BUILD)/%.o,$(SOURCES))
 HEADERS := $(shell find $(RUNTIME)/include $(RUNTIME)/src -type f -not -name "*.c")
 ET_FLAGS := -DC10_USING_CUSTOM_GENERATED_MACROS -isystem $(ET)/include \
 	-isystem $(ET)/include/executorch/runtime/core/portable_type/c10

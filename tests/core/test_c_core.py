@@ -5,7 +5,7 @@ import re
 import pytest
 
 import firmstep
-from support.native import CORE, POOL, ROOT, SANITIZERS, build, run
+from support.native import CORE, ENGINE, POOL, ROOT, SANITIZERS, build, run
 
 TESTS = ROOT / "tests/c"
 
@@ -27,13 +27,13 @@ def test_the_core_needs_no_allocator_no_library_and_no_writable_global(tmp_path,
     headers = run("cc", "-print-file-name=include").strip()
     freestanding = ["-ffreestanding", "-nostdinc", "-isystem", headers, "-nostdlib"]
     plain = ["-fno-pic", "-fno-stack-protector"]
-    core = build(tmp_path / "core.o", level, *freestanding, *plain, "-r", *CORE)
+    core = build(tmp_path / "core.o", level, *freestanding, *plain, "-r", *CORE, *ENGINE)
     symbols = [line.split()[:2] for line in run("nm", "-P", core).splitlines()]
     needed = {name for name, kind in symbols if kind == "U"}
     assert needed <= {"memcpy", "memmove", "memset", "memcmp"}
     assert [name for name, kind in symbols if kind in "bBdDC"] == []
     exported = [name for name, kind in symbols if kind in "TR"]
-    assert "fstep_step" in exported
+    assert {"fstep_step", "fstep_train"} <= {*exported}
     assert [name for name in exported if not name.startswith("fstep_")] == []
 
 

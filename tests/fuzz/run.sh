@@ -20,9 +20,13 @@ for name in "${names[@]}"; do
     mkdir -p "$work/corpus"
     if [[ -f tests/fuzz/${name}_fuzzer.c ]]; then
         fuzzer=("$work/fuzzer")
+        sources=(runtime/src/{base,optimizer,optimizer/kernels,checkpoint}/*.c)
+        if [[ $name == program ]]; then
+            sources+=(runtime/src/engine/{.,kernels}/*.c)
+        fi
         clang -std=c11 -O1 -g -fno-math-errno -Iruntime/include -fno-sanitize-recover=all \
             -fsanitize=fuzzer,address,undefined "tests/fuzz/${name}_fuzzer.c" \
-            $(find runtime/src -name "*.c") -o "$work/fuzzer"
+            "${sources[@]}" -o "$work/fuzzer"
     fi
     folders=("$work/corpus")
     if [[ -d tests/fuzz/seeds/$name ]]; then

@@ -4,7 +4,8 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-CORE = sorted((ROOT / "runtime/src").rglob("*.c"))
+ENGINE = sorted((ROOT / "runtime/src/engine").rglob("*.c"))
+CORE = sorted({*(ROOT / "runtime/src").rglob("*.c")} - {*ENGINE})  # all that the optimizer needs
 POOL = ROOT / "runtime/host/pool.c"
 
 STRICT = [

@@ -47,6 +47,9 @@ def run_application(folder, get_firmstep, *options):
     """)
     cmake(folder, folder / "build", *options)
     call(folder / "build/application")
+    symbols = call("nm", folder / "build/application")
+    assert "fstep_step" in symbols
+    assert "engine" not in symbols and "program" not in symbols
 
 
 def test_add_subdirectory_with_clang(tmp_path):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cross import AARCH64, CORE, INCLUDE, ROOT, call
+from cross import AARCH64, CORE, ENGINE, INCLUDE, ROOT, call
 
 from support.native import STRICT
 
@@ -39,7 +39,7 @@ def test_the_runtime_compiles_without_a_warning(target, tmp_path, monkeypatch):
     bare = target.endswith("freestanding")
     flags = ["-Os", "-ffreestanding"] if bare else ["-O2"]
     compiler = sys.executable, "-m", "ziglang", "cc", "-target", target, *STRICT, f"-I{INCLUDE}"
-    for source in CORE if bare else CORE + HOST_FILES:
+    for source in CORE + ENGINE + ([] if bare else HOST_FILES):
         built = tmp_path / f"{source.parent.name}_{source.stem}.o"
         assert call(*compiler, *flags, "-c", source, "-o", built) == ""
         assert built.stat().st_size

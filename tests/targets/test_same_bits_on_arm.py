@@ -16,6 +16,7 @@ from cross import (
     CORTEX_M3,
     CORTEX_M4F,
     CORTEX_M55,
+    ENGINE,
     HOST,
     ROOT,
     Target,
@@ -91,7 +92,7 @@ def test_without_its_pragma_the_core_would_give_other_bits(on_host, tmp_path):
 @pytest.mark.parametrize("level", ["-Os", "-O3"])
 @pytest.mark.parametrize("compiler", [CORTEX_M55, clang_for(CORTEX_M55)], ids=["GCC", "Clang"])
 def test_no_compiler_uses_heliums_floats_which_flush_subnormals(compiler, level, tmp_path):
-    objects = compiler.compile(CORE, tmp_path / "core", level, "-fno-math-errno")
+    objects = compiler.compile(CORE + ENGINE, tmp_path / "core", level, "-fno-math-errno")
     code = call("arm-none-eabi-objdump", "-d", "-m", "armv8.1-m.main", *objects)
     assert re.search(r"\.f32\s+s\d", code)
     assert not re.findall(r"\w+\.f32\s+q\d", code)
