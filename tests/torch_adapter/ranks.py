@@ -26,8 +26,12 @@ RANKS = 2
 
 
 def ddp(model, kind, **options):
-    opt = kind(model.named_parameters(), **options)  # before the wrapping, as Trainer may
+    opt = kind(model.named_parameters(), process_group=dist.group.WORLD, **options)
     return DistributedDataParallel(model), opt
+
+
+def ddp_without_a_group(model, kind, **options):
+    return DistributedDataParallel(model), kind(model.named_parameters(), **options)
 
 
 def zero(model, kind, **options):
@@ -158,7 +162,7 @@ def backward_stepping_is_refused(wrap):
 
 
 def construction_fails_on_every_rank():
-    for wrap in (zero, fsdp):
+    for wrap in (ddp, zero, fsdp):
         with pytest.raises(firmstep.MemoryAllocationFailed):
             wrap(TiedModel(), AdamW, budget="2KiB" if dist.get_rank() else "1MiB")
 
@@ -247,11 +251,35 @@ def fsdp_with_an_empty_shard():
 def uneven_inputs():
     results = []
     for kind in (SGD, torch.optim.SGD):
-        model, opt = ddp(TiedModel(), kind, lr=0.1, momentum=0.9)
+        model, opt = ddp_without_a_group(TiedModel(), kind, lr=0.1, momentum=0.9)
         with model.join():
             train(model, opt, range(2 + 2 * dist.get_rank()))
         results.append(whole(model))
     assert_close(*results)
+
+
+def ddp_needs_no_group():
+    matches_one_process(ddp_without_a_group)
+    clips_by_the_global_norm(ddp_without_a_group)
+    backward_stepping_is_refused(ddp_without_a_group)
+    model, opt = ddp_without_a_group(TiedModel(), AdamW)
+    before = whole(model)
+    (model(tokens(0)) * (torch.nan if dist.get_rank() else 1)).backward()
+    with pytest.raises(firmstep.NonFiniteGradient):
+        opt.step()
+    assert_same(whole(model), before)
+
+
+def a_group_of_one_steps_during_backward():
+    own, _ = dist.new_subgroups(1)
+    opt = AdamW((model := TiedModel()).parameters(), process_group=own)
+    opt.backward_and_step_per_tensor(model(tokens(0)))
+    assert_close(whole(model), alone(torch.optim.AdamW, [0])[0])
+    assert_same(copy.deepcopy(opt).state_dict()["state"], opt.state_dict()["state"])
+
+
+def fsdp_with_a_group_as_well():
+    clips_by_the_global_norm(functools.partial(fsdp, process_group=dist.group.WORLD))
 
 
 def an_optimizer_on_one_rank_stays_alone():
@@ -278,6 +306,7 @@ SCENARIOS = {
         *(construction_fails_on_every_rank, the_budget_is_per_process, zero_with_an_empty_rank),
         *(zero_resumes, fsdp_resumes, fsdp_counts_an_unsharded_parameter_once, uneven_inputs),
         *(fsdp_after_a_step, fsdp_with_an_empty_shard, an_optimizer_on_one_rank_stays_alone),
+        *(ddp_needs_no_group, a_group_of_one_steps_during_backward, fsdp_with_a_group_as_well),
     )
 }
 

@@ -2,12 +2,13 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import firmstep
-from firmstep.torch import AdamW, _graph
+from firmstep.torch import AdamW, _backward
 from torch_adapter.twins import KINDS, STATE_DTYPES, TiedModel, assert_same, snapshot, tokens
 
 per_tensor = firmstep.torch.Optimizer.backward_and_step_per_tensor
@@ -174,15 +175,20 @@ def test_a_weight_is_not_updated_while_it_may_be_read(use, wrap):
     assert_same(run_layers(forward, per_tensor)[0], run_layers(forward, ordinary)[0])
 
 
-@pytest.mark.parametrize("use", ["data", "in place on a view", "tensor in ctx"])
+@pytest.mark.parametrize("use", ["data", "in place on a view"])
 def test_only_that_weight_waits(use):
     assert run_layers(with_side_use(SIDE_USES[use], WRAPPERS["plain"]), per_tensor)[1] == 1
 
 
-@pytest.mark.parametrize(
-    ("part", "waiting"), [(slice(2, 4), [1]), (slice(0, 5, 4), [0, 1, 2])], ids=["one", "strided"]
-)
-def test_weights_side_by_side_in_one_buffer(part, waiting):
+def test_only_that_weight_waits_for_a_custom_function_that_is_not_waited_for():
+    forward = with_side_use(SIDE_USES["tensor in ctx"], WRAPPERS["plain"])
+    got, held = run_layers(forward, per_tensor, wait_for_recomputation=False)
+    assert_same(got, run_layers(forward, ordinary)[0])
+    assert held == 1
+
+
+@pytest.mark.parametrize("part", [slice(2, 4), slice(0, 5, 4)], ids=["one", "strided"])
+def test_weights_side_by_side_in_one_buffer(part):
     flat, seen = torch.arange(1.0, 7), []
     params = [torch.nn.Parameter(torch.empty(0)) for _ in range(3)]
     x = torch.ones(2, requires_grad=True)
@@ -192,7 +198,18 @@ def test_weights_side_by_side_in_one_buffer(part, waiting):
         p.data = data
         y = y + p
     per_tensor(AdamW(params), y.sum())
-    assert seen == waiting
+    assert seen == [0, 1, 2]
+
+
+def test_a_weight_and_a_constant_from_one_array():
+    def run(finish):
+        array = np.arange(1, 4, dtype=np.float32)
+        first, last = torch.nn.Parameter(torch.ones(3)), torch.nn.Parameter(torch.from_numpy(array))
+        opt = firmstep.torch.SGD([first, last], lr=0.5)
+        finish(opt, (first * torch.from_numpy(array) + last).sum())
+        return snapshot(opt)
+
+    assert_same(run(per_tensor), run(ordinary))
 
 
 def test_a_weight_inside_a_sparse_tensor():
@@ -207,22 +224,32 @@ def test_a_weight_inside_a_sparse_tensor():
 
 def test_waiting_weights_are_not_asked_about_at_every_layer(monkeypatch):
     model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(50)))
-    asked, may_read = [], _graph.Readers.may_read
-    monkeypatch.setattr(_graph.Readers, "may_read", lambda *a: asked.append(a) or may_read(*a))
+    asked, has_alias = [], _backward._has_alias
+    monkeypatch.setattr(_backward, "_has_alias", lambda p: asked.append(p) or has_alias(p))
     x = WRAPPERS["checkpoint"](torch.sin, torch.ones(1, 2, requires_grad=True))
     per_tensor(AdamW(model.parameters()), model(x).sum())
-    assert len(asked) == 2 * 100
+    assert len(asked) == 100
 
 
 def test_a_checkpoint_that_the_graph_hides_is_stopped():
     def forward(layers, x):
-        x = checkpoint(in_place_on_a_view, layers[0](x), layers[1].weight[:], use_reentrant=False)
+        hidden = partial(in_place_on_a_view, w=layers[1].weight)
+        x = checkpoint(hidden, layers[0](x), use_reentrant=False)
         return layers[2](layers[1](x))
 
     with pytest.raises(RuntimeError, match="could not foresee"):
         run_layers(forward, per_tensor)
     run_layers(with_side_use(SIDE_USES["data"], WRAPPERS["checkpoint"]), per_tensor)  # no trace
-    run_layers(forward, per_tensor, wait_for_recomputation=False)
+
+
+def test_such_a_checkpoint_is_waited_for_if_it_holds_the_weight():
+    def forward(layers, x):
+        x = checkpoint(in_place_on_a_view, layers[0](x), layers[1].weight[:], use_reentrant=False)
+        return layers[2](layers[1](x))
+
+    expected = run_layers(forward, ordinary)[0]
+    for wait in (True, False):
+        assert_same(run_layers(forward, per_tensor, wait_for_recomputation=wait)[0], expected)
 
 
 def test_checkpoints_need_not_be_waited_for():

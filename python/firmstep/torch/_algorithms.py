@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .._optimizer.optimizer import Options
 from .._schedules import Schedule
-from ._core import AdamWCore, SGDCore
-from ._optimizer import Optimizer
+from ._optimizer import Optimizer, Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -30,8 +28,6 @@ class AdamW(Optimizer):
     >>> opt.state[model.bias]["exp_avg"]
     tensor([0.1000])
     """
-
-    _core_type = AdamWCore
 
     def __init__(
         self,
@@ -76,8 +72,6 @@ class SGD(Optimizer):
     `foreach` and `fused` have no effect. `firmstep.Optimizer` explains the keywords that torch
     lacks.
     """
-
-    _core_type = SGDCore
 
     def __init__(
         self,

@@ -1,113 +1,143 @@
-"""Stepping during backward, so that the gradients never all exist at once."""
+"""Stepping during backward, so that the gradients never all exist at once.
 
-import math
+The rule: a weight is updated early only if no other tensor has its memory, and the graph has none
+of the user's code left to run. Otherwise it waits. Hooks do not show in the graph, so an updated
+weight is also locked until backward ends, and reading it is an error.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
-from torch._C._autograd import _saved_tensors_hooks_disable
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+from torch.nn import Parameter
 
-from .._base.errors import InvalidArgument, InvalidState
-from .._optimizer.optimizer import StepInfo
-from ._binding import Binding
-from ._graph import Node, Readers, feeders_of, feeders_of_tied_weights, is_sealed
-from ._ranks import Ranks
-from ._settings import ParamGroup
-from ._state import State
+from .._base.errors import InvalidState
+from ._core import Slot
+from ._internals import saved_by, storage_users
+
+Node = Any
 
 
-class PerTensorBackward:
-    """One backward pass. It travels through `step` in the place of a closure."""
+def step_during_backward(
+    loss: Tensor,
+    slots: list[Slot],
+    update: Callable[[int, Tensor], None],
+    wait_for_user_code: bool,
+) -> None:
+    """Calls `update` with each slot's index and gradient, and frees the gradient."""
+    children = _graph_of(loss)
+    blocking = _unknown_readers(children, slots, wait_for_user_code)
+    waiting: set[int] = set()
+    cleanup = ExitStack()
 
-    def __init__(self, loss: Tensor, wait_for_recomputation: bool) -> None:
-        self._loss = loss
-        self._wait_for_recomputation = wait_for_recomputation
-        self._steps: dict[int, StepInfo] = {}
+    def step(index: int) -> None:
+        parameter = slots[index].parameter
+        if (gradient := parameter.grad) is not None:
+            parameter.grad = None
+            update(index, gradient)
+            cleanup.callback(setattr, parameter, "__class__", type(parameter))
+            parameter.__class__ = _locked(slots[index].name)
 
-    def __call__(self) -> Tensor:
-        return self._loss
+    def after_gradient(index: int, *_: object) -> None:
+        if blocking:
+            waiting.add(index)
+        elif not _has_alias(slots[index].parameter):
+            step(index)
 
-    def run(
-        self, binding: Binding, groups: list[ParamGroup], state: State, ranks: Ranks
-    ) -> StepInfo:
-        if binding.core.max_grad_norm is not None:
-            raise InvalidArgument(
-                "max_grad_norm needs every gradient before the first update, "
-                "so it cannot be used with backward_and_step_per_tensor"
-            )
-        if ranks.groups:
-            raise InvalidState(
-                "backward_and_step_per_tensor would update tensors before the ranks have combined "
-                "their gradients; use loss.backward() and step()"
-            )
-        binding.propose(groups, state)
-        try:
-            self._backward(binding)
-            binding.count_step([i for i, step in self._steps.items() if step.applied], state)
-        except BaseException:
-            binding.recover(list(self._steps), state)
-            raise
-        steps = self._steps.values()
-        return StepInfo(math.hypot(*(s.grad_norm for s in steps)), all(s.applied for s in steps))
+    def after_blocking(node: Node, *_: object) -> None:
+        blocking.discard(node)
+        while waiting and not blocking:
+            after_gradient(waiting.pop())
 
-    def _backward(self, binding: Binding) -> None:
-        parameters: list[Any] = [member.parameter for member in binding.members]
-        feeders = feeders_of(self._loss)
-        readers = Readers(feeders, parameters, self._wait_for_recomputation)
-        held: set[int] = set()  # their gradients are complete, but they may yet be read
+    with cleanup:
+        # A node's last hook runs after all of the user's own, which may still change the gradient.
+        hooks: list[tuple[Node, Any]] = []
+        hooks += [(node, partial(after_gradient, i)) for i, node in _leaves(children, slots)]
+        hooks += [(node, partial(after_blocking, node)) for node in blocking]
+        hooks += [(node, _without_view_history) for node in _users_of_tied_weights(children)]
+        for node, hook in hooks:
+            cleanup.enter_context(node.register_hook(hook))
+        loss.backward()  # type: ignore[no-untyped-call]
+        for index in range(len(slots)):  # those that waited, and gradients from earlier passes
+            step(index)
 
-        def step_or_hold(index: int, _: object = None) -> None:
-            if readers.may_read(index):
-                held.add(index)
-            else:
-                held.discard(index)
-                self._step_one(binding, index)
 
-        def after(node: Node, *_: object) -> None:
-            if readers.strike_off(node):
-                for index in sorted(held):
-                    step_or_hold(index)
+def _leaves(nodes: dict[Node, Any], slots: list[Slot]) -> Iterator[tuple[int, Node]]:
+    """The node that stores each gradient. A reentrant checkpoint hides its own."""
+    shown = {id(node.variable): node for node in nodes if hasattr(node, "variable")}
+    for index, slot in enumerate(slots):
+        if slot.parameter.requires_grad and slot.parameter.is_leaf:
+            yield index, shown.get(id(slot.parameter)) or get_gradient_edge(slot.parameter).node
 
-        with ExitStack() as stack:
-            keep = stack.enter_context
-            for index, parameter in enumerate(parameters):
-                if parameter.requires_grad and parameter.is_leaf:
-                    keep(parameter.register_post_accumulate_grad_hook(partial(step_or_hold, index)))
-            for node in readers.nodes:
-                keep(node.register_hook(partial(after, node)))
-                if is_sealed(node) and self._wait_for_recomputation:
-                    keep(node.register_prehook(self._forbid_late_recomputation))
-            for node in feeders_of_tied_weights(feeders):
-                keep(node.register_hook(_without_view_history))
-            self._loss.backward()  # type: ignore[no-untyped-call]
-        for index in range(len(parameters)):  # gradients left by earlier passes
-            self._step_one(binding, index)
 
-    def _forbid_late_recomputation(self, _: object) -> None:
-        """A checkpoint of sealed nodes alone shows only as it starts. This lasts for one node."""
-        if self._steps:
-            _saved_tensors_hooks_disable(
-                "backward_and_step_per_tensor met a checkpoint that it could not foresee, after "
-                "weights were updated; replace the in-place operations in it, or if it reads no "
-                "weight but those it gives a gradient, pass wait_for_recomputation=False",
-                fail_if_non_empty=False,
-            )
+def _has_alias(parameter: Tensor) -> bool:
+    return storage_users(parameter) > 2  # itself, and the core's array
 
-    def _step_one(self, binding: Binding, index: int) -> None:
-        parameter = binding.members[index].parameter
-        if (gradient := parameter.grad) is None:
-            return
-        parameter.grad = None
-        if index in self._steps:
-            raise InvalidState(
-                f"parameter {binding.members[index].name!r} got a second gradient after it was "
-                "updated; if you use activation checkpointing, pass use_reentrant=False"
-            )
-        table = binding.describe([index], [gradient])
-        self._steps[index] = binding.step(table)
-        if self._steps[index].applied:
-            binding.mark_written([index])
+
+def _graph_of(loss: Tensor) -> dict[Node, list[Node]]:
+    """Every node, with those that it gives a gradient."""
+    children: dict[Node, list[Node]] = {}
+    pending = [loss.grad_fn] if loss.grad_fn else []
+    while pending:
+        if (node := pending.pop()) not in children:
+            children[node] = [child for child, _ in node.next_functions if child]
+            pending += children[node]
+    return children
+
+
+def _unknown_readers(nodes: dict[Node, Any], slots: list[Slot], user_code: bool) -> set[Node]:
+    """The nodes that may read any weight: custom functions, and checkpoints or other hooks on saved
+    tensors. Also those that borrow a weight's memory from NumPy, which torch does not count."""
+    starts = np.array([slot.parameter.data_ptr() for slot in slots])
+    ends = starts + [slot.parameter.nbytes for slot in slots]
+
+    def is_unknown(saved: Any) -> bool:
+        if saved.unpack_hook or (tensor := saved.data) is None or tensor.requires_grad:
+            return user_code and bool(saved.unpack_hook)
+        if type(tensor) not in (Tensor, Parameter) or tensor.layout != torch.strided:
+            return True
+        if (storage := tensor.untyped_storage()).resizable():
+            return False
+        start = storage.data_ptr()
+        return bool(np.any((starts < start + storage.nbytes()) & (start < ends)))
+
+    custom = {node for node in nodes if user_code and isinstance(node, BackwardCFunction)}
+    return custom | {node for node in nodes if any(map(is_unknown, saved_by(node)))}
+
+
+class _Locked(Parameter):
+    """The class that a parameter has from its update until backward ends."""
+
+    label: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("__get__", "size", "dim", "numel"):
+            answer = Parameter.__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
+            if not isinstance(answer, Tensor):
+                return answer
+        raise InvalidState(
+            f"backward used parameter {cls.label!r} after its update, in a hook or checkpoint that "
+            "backward_and_step_per_tensor could not foresee; use loss.backward() and step(), or if "
+            "a checkpoint shares this weight with other code, give it use_reentrant=False"
+        )
+
+
+@cache
+def _locked(name: str) -> type:
+    return type("Parameter", (_Locked,), {"label": name})
+
+
+def _users_of_tied_weights(children: dict[Node, list[Node]]) -> list[Node]:
+    uses = Counter(leaf for some in children.values() for leaf in some if hasattr(leaf, "variable"))
+    return [node for node, some in children.items() if any(uses[leaf] > 1 for leaf in some)]
 
 
 def _without_view_history(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Any, ...]:

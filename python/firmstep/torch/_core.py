@@ -1,157 +1,179 @@
-"""The NumPy optimizer, with the few extra calls that following torch takes."""
+"""One optimizer of the C core, over torch's parameters."""
 
+import itertools
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
-from .._base.address_space import reserve
-from .._base.errors import Error, NonFiniteGradient
-from .._base.tensors import Array, TensorTable, address_of, as_parameter, encode_name
-from .._optimizer import optimizer as _optimizer
+from .._base.arguments import choose
+from .._base.errors import BAD_NUMBERS, Error
+from .._base.tensors import Array, TensorTable, address_of, encode_name
 from .._optimizer.group import Group
+from .._optimizer.handle import Handle, Mark
+from .._optimizer.optimizer import StepInfo
 from .._optimizer.specs import GroupSpecs
+from .._settings import ALGORITHMS
 from ..lowlevel import ffi, lib
-from ._threads import torch_threads, use_torch_threads
+from ._threads import threads_for, torch_threads
+
+_new_tuple = tuple.__new__  # a third of the cost of StepInfo(...)
 
 
-class Core(_optimizer.Optimizer):
-    _may_be_empty = True  # every tensor may be frozen, or belong to another rank
+@dataclass(eq=False)
+class Slot:
+    """A parameter, as the core knows it."""
 
-    def __init__(self, groups: list[dict[str, Any]], options: Mapping[str, Any]) -> None:
-        super().__init__(groups, {}, **options)
-        self.moments = self._algorithm.moments
+    parameter: Tensor
+    name: str
+    array: Array | None  # None while the core has let go of the parameter's memory
+    group: Any = None  # its fstep_group
+    cdata: Any = None  # its fstep_slot
+
+
+class Spec(NamedTuple):
+    """Parameters to add: as a new group with these settings, or to the fstep_group `join`."""
+
+    settings: Mapping[str, Any]
+    slots: list[Slot]
+    join: Any = None
+
+
+class Core:
+    def __init__(self, algorithm: str, specs: list[Spec], options: Mapping[str, Any]) -> None:
+        options = dict(options)
+        self.skips = choose(
+            "nonfinite", options.pop("nonfinite", "raise"), {"raise": False, "skip": True}
+        )
+        self.algorithm = ALGORITHMS[algorithm]
+        self.slots: dict[int, Slot] = {}  # by the id of the parameter
+        self.handle = Handle(algorithm, self._to_c(specs), **options)
+        self._keep(specs, self.handle.groups())
+        self.state_dtype = self.handle.state_dtype
+        self.report, self._error = ffi.new("fstep_report *"), ffi.new("fstep_error *")
         self._info = ffi.new("fstep_slot_info *")
-        self._start, self._size = address_of(self._handle.arena), self._handle.arena.size
+        self._start, self._size = address_of(self.handle.arena), self.handle.arena.size
         # While a state dict holds a view of this, no other optimizer is let into the same `arena=`.
-        holder = ffi.gc(ffi.cast("char *", self._start), lambda _, handle=self._handle: None)
+        holder = ffi.gc(ffi.cast("char *", self._start), lambda _, handle=self.handle: None)
         self._bytes = ffi.buffer(holder, self._size)
         self._follows_torch = options.get("threads") is None
-        self._followed: object = None
+        self._threads: object = None
 
-    @cached_property
-    def state_dtype(self) -> str:
-        return super().state_dtype
+    # ---- Parameters ----
 
-    @property
-    def lock(self) -> Any:
-        return self._handle.lock
+    def add(self, specs: list[Spec]) -> None:
+        before = len(self.handle.groups())
+        self.handle.add(self._to_c(specs))
+        self._keep(specs, self.handle.groups()[before:])
 
-    def follow_torch_threads(self) -> None:
-        if self._follows_torch and (threads := torch_threads()) != self._followed:
-            use_torch_threads(self._handle, *threads)
-            self._followed = threads
+    def _to_c(self, specs: list[Spec]) -> GroupSpecs:
+        taken, repeats = {"", *(slot.name for slot in self.slots.values())}, itertools.count(2)
+        for slot in (slot for spec in specs for slot in spec.slots):
+            while slot.name in taken:  # torch allows a name twice
+                slot.name += f"#{next(repeats)}"
+            taken.add(slot.name)
+        groups = [{**s.settings, "params": {one.name: one.array for one in s.slots}} for s in specs]
+        converted = GroupSpecs(self.algorithm, list(groups), {}, lambda array, _: array)
+        for target, spec in zip(converted.cdata, specs, strict=True):
+            target.join = spec.join or ffi.NULL
+        return converted
 
-    def add(self, groups: list[dict[str, Any]], joins: list[Group | None]) -> list[Group]:
-        """Adds the tensors of all groups or of none, and returns the group that each went to."""
-        specs = GroupSpecs(self._algorithm, list(groups), {}, as_parameter)
-        for spec, group in zip(specs.cdata, joins, strict=True):
-            if group is not None:
-                spec.join = group.cdata
-        before = len(self.groups)
-        self._handle.add(specs)
-        created = iter(self.groups[before:])
-        return [group or next(created) for group in joins]
+    def _keep(self, specs: list[Spec], new_groups: list[Any]) -> None:
+        for spec in specs:
+            group = spec.join or new_groups.pop(0)
+            for slot in spec.slots:
+                slot.group = group
+                slot.cdata = lib.fstep_find_slot(self.handle.cdata, encode_name(slot.name))
+                self.slots[id(slot.parameter)] = slot
 
-    def mark(self) -> tuple[Any, int, int]:
-        return lib.fstep_get_mark(self._handle.cdata), len(self._params), len(self.groups)
+    def move(self, slot: Slot, array: Array) -> None:
+        self.handle.move(slot.name, array)
+        slot.array = array
 
-    def rewind(self, mark: tuple[Any, int, int]) -> None:
-        """Releases the tensors, groups and state that were added since the mark."""
-        arena, tensors, groups = mark
+    def let_go(self, slot: Slot) -> None:
+        """Forgets the parameter's memory, which may then be freed or serve another."""
+        if (array := slot.array) is not None:
+            slot.array = None
+            self.handle.let_go(slot.name)
+            self.handle.params[slot.name] = _zeros(array.shape)
+
+    def rewind(self, mark: Mark) -> None:
+        """Releases the parameters, groups and state that were added since the mark."""
         self.abort()  # an interrupt may have left a step prepared
-        self._handle.call(lib.fstep_rewind, arena)
-        del self._groups[groups:]
-        while len(self._params) > tensors:
-            self._params.popitem()
+        self.handle.rewind(mark)
+        self.slots = {k: slot for k, slot in self.slots.items() if slot.name in self.handle.params}
 
-    def move(self, name: str, array: Array) -> None:
-        table = TensorTable("parameter", [name], [array])
-        self._handle.call(lib.fstep_move_parameter, table.cdata, describe=table.describe)
-        self._params[name] = array
+    def group(self, cdata: Any) -> Group:
+        return Group(self.handle, cdata)
 
-    def park(self, name: str) -> None:
-        """Lets go of a tensor's memory, for addresses that nothing else has and nothing touches."""
-        if (array := self._params[name]).size:
-            nowhere = reserve(array.nbytes)
-            self.move(name, np.ndarray(array.shape, array.dtype, nowhere, strides=array.strides))
+    # ---- State ----
+
+    def reserve(self, slots: list[Slot]) -> None:
+        """Reserves the state of these parameters, if it was deferred."""
+        if self.handle.deferred_bytes:
+            names, params = [slot.name for slot in slots], self.handle.params
+            table = TensorTable("gradient", names, [_zeros(params[name].shape) for name in names])
+            self.handle.call(lib.fstep_allocate_state_for, table.cdata, table.count)
+
+    def moment_count(self, group: Any) -> int:
+        return int(lib.fstep_moment_count(self.algorithm.cdata, lib.fstep_get_hyper(group)))
+
+    def moments(self, slot: Slot) -> list[Array]:
+        """Those that are reserved: float32 laid out like the parameter, or else encoded bytes."""
+        info, like = self.inspect(slot), self.handle.params[slot.name]
+        plain = self.state_dtype == "float32"
+        shape, dtype = (like.shape, like.dtype) if plain else (info.moment_bytes, np.dtype("uint8"))
+        if not like.size:  # which has no state in the core, but has in torch
+            return [np.empty(shape, dtype)] * self.moment_count(slot.group)
+        strides = like.strides if plain else None
+        starts = ffi.unpack(ffi.cast("uintptr_t *", info.moments), info.moment_count)
+        return [np.ndarray(shape, dtype, self._bytes, at - self._start, strides) for at in starts]
 
     def holds(self, address: int) -> bool:
         return 0 <= address - self._start < self._size
 
-    def vacate(self) -> None:
-        """Lets another core into the arena, though a traceback may keep this one alive."""
-        self._handle.vacate()
+    def inspect(self, slot: Slot) -> Any:
+        """Its fstep_slot_info, until the next call."""
+        lib.fstep_inspect_slot(self.handle.cdata, slot.cdata, self._info)
+        return self._info
 
-    def allocate_state_for(self, names: list[str]) -> None:
-        zeros = [np.broadcast_to(np.float32(0), self._params[name].shape) for name in names]
-        table = TensorTable("gradient", names, zeros)
-        self._handle.call(lib.fstep_allocate_state_for, table.cdata, table.count)
-
-    def moment_count(self, group: Group) -> int:
-        return 2 + int(group.amsgrad) if self.algorithm == "adamw" else int(group.momentum != 0)
-
-    def locate(self, name: str, group: Group) -> tuple[Any, list[Array]]:
-        """The slot, and its moments: float32 laid out like the parameter, or else encoded bytes."""
-        slot, info = lib.fstep_find_slot(self._handle.cdata, encode_name(name)), self._info
-        lib.fstep_inspect_slot(self._handle.cdata, slot, info)
-        like = self._params[name]
-        plain = self.state_dtype == "float32"
-        shape, dtype = (like.shape, like.dtype) if plain else (info.moment_bytes, np.dtype("uint8"))
-        if not like.size:  # which has no state in the core, but has in torch
-            return slot, [np.empty(shape, dtype)] * self.moment_count(group)
-        strides = like.strides if plain else None
-        starts = ffi.unpack(ffi.cast("uintptr_t *", info.moments), info.moment_count)
-        return slot, [
-            np.ndarray(shape, dtype, self._bytes, start - self._start, strides) for start in starts
-        ]
-
-    def history(self, slot: Any) -> tuple[int, bool]:
-        lib.fstep_inspect_slot(self._handle.cdata, slot, self._info)
-        return self._info.step, self._info.warm
-
-    def set_history(self, slot: Any, step: int, warm: bool) -> None:
+    def set_history(self, slot: Slot, step: int, warm: bool) -> None:
         """Cannot fail outside a step."""
-        lib.fstep_set_slot_history(self._handle.cdata, slot, step, warm, ffi.NULL)
+        lib.fstep_set_slot_history(self.handle.cdata, slot.cdata, step, warm, ffi.NULL)
 
-    @property
-    def deferred_bytes(self) -> int:
-        with self._handle.lock:
-            return int(lib.fstep_deferred_bytes(self._handle.cdata))
+    # ---- Stepping ----
 
-    def _describe(self, gradients: Any) -> tuple[TensorTable, object]:
-        """Here `step` takes a table that is ready for C."""
-        return gradients, None
+    def follow_torch_threads(self) -> None:
+        if self._follows_torch and (threads := torch_threads()) != self._threads:
+            self.handle.use_threads(threads_for(*threads))
+            self._threads = threads
 
-    def prepare(self, table: TensorTable) -> Any:
-        """The first half of a step. Returns its report."""
-        arguments = table.cdata, table.count, self._report
-        self._handle.call(lib.fstep_prepare, *arguments, describe=table.describe)
-        return self._report
+    def step(self, table: TensorTable) -> StepInfo:
+        failed = lib.fstep_step(
+            self.handle.cdata, table.cdata, table.count, self.report, self._error
+        )
+        if failed and not (self.skips and self._error.reason in BAD_NUMBERS):
+            raise self._refusal(table)
+        return _new_tuple(StepInfo, (self.report.grad_norm, not failed))
 
-    def would_take(self, table: TensorTable) -> bool:
-        try:
-            report = self.prepare(table)
-        except Error:
-            return False
-        finally:
-            self.abort()
-        return bool(report.clip_factor <= report.safe_factor)
-
-    def abort(self) -> None:
-        lib.fstep_abort(self._handle.cdata)
+    def prepare(self, table: TensorTable) -> None:
+        """The first half of a step, which fills in `report`. `commit` or `abort` must follow."""
+        if lib.fstep_prepare(self.handle.cdata, table.cdata, table.count, self.report, self._error):
+            raise self._refusal(table)
 
     def commit(self, table: TensorTable, clip_factor: float) -> None:
-        self._handle.call(lib.fstep_commit, clip_factor, describe=table.describe)
+        if lib.fstep_commit(self.handle.cdata, clip_factor, self._error):
+            raise self._refusal(table)
 
-    def skips(self, error: Exception) -> bool:
-        return self._skip and isinstance(error, NonFiniteGradient)
+    def abort(self) -> None:
+        lib.fstep_abort(self.handle.cdata)
+
+    def _refusal(self, table: TensorTable) -> Error:
+        return self.handle.refusal(self._error, table)
 
 
-class AdamWCore(Core):
-    algorithm = "adamw"
-
-
-class SGDCore(Core):
-    algorithm = "sgd"
+def _zeros(shape: tuple[int, ...]) -> Array:
+    """They take no memory."""
+    return np.broadcast_to(np.float32(0), shape)

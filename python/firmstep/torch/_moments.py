@@ -16,7 +16,8 @@ from .._base.tensors import Array
 from .._formats.moments import decode_moment, encode_moment
 from .._settings import CODECS
 from ..lowlevel import lib
-from ._tensors import is_placed_like, is_sharded, local, sharded_like
+from ._internals import is_sharded, local
+from ._tensors import is_placed_like, sharded_like
 
 _LARGEST = 2.0**127  # no step makes more, and every state dtype can hold it
 

@@ -1,34 +1,56 @@
-"""What AdamW and SGD have in common."""
+"""What the optimizers have in common: the order of a step, and saving and loading."""
 
+import functools
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.optim.optimizer import ParamsT
 
 from .._base.arguments import choose
-from .._base.errors import Error, InvalidArgument
-from .._optimizer.optimizer import Memory, Options, StepInfo
+from .._base.errors import Error, InvalidArgument, InvalidState
+from .._base.tensors import TensorTable
+from .._optimizer import optimizer as numpy_optimizer
+from .._optimizer.optimizer import Memory, StepInfo
 from .._schedules import Schedule
-from .._settings import CODECS
-from ._backward import PerTensorBackward
-from ._binding import Binding
-from ._core import Core
-from ._hooks import with_hooks
+from .._settings import CODECS, norm_to_c
+from ..lowlevel import lib
+from ._backward import step_during_backward
+from ._internals import has_step_hooks, is_profiling, tell_schedulers_of_step
+from ._parameters import Parameters
 from ._ranks import Ranks, enclosing_zero
 from ._settings import ParamGroup, advance_schedules, has_schedules, settings_of
+from ._state import LiveState, State
 from ._state_dict import StateDict, pack, seal, unseal
+
+Step = TypeVar("Step", bound=Callable[..., Any])
+
+
+class Options(numpy_optimizer.Options, total=False):
+    process_group: Any
+
 
 _KEYWORDS = Options.__annotations__.keys() - {"frozen"}  # which serves only NumPy's checkpoints
 
 
+def _with_hooks(step: Step) -> Step:
+    """torch's wrapper costs as much as a small model's step, so it runs only when it has work."""
+    watched = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: "Optimizer", *args: Any, **kwargs: Any) -> Any:
+        return (watched if has_step_hooks(self) or is_profiling() else step)(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]  # or torch would wrap it again
+    return cast(Step, wrapper)
+
+
 class Optimizer(torch.optim.Optimizer):
     """The base of `AdamW` and `SGD`. A step updates every parameter or none, on every rank."""
-
-    _core_type: ClassVar[type[Core]]
 
     last_step: StepInfo | None = None
     """The gradient norm of the latest step, and whether it was applied."""
@@ -42,23 +64,22 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"{type(self).__name__}() has no keyword argument {min(unknown)!r}")
         if schedule is not None:
             defaults["schedule"] = schedule
-        binding = Binding(self._core_type, options)
-        settings_of(binding.roster.algorithm, defaults)
+        settings_of(_algorithm_of(defaults), defaults)
         super().__init__(params, defaults)
-        self._binding = binding
-        self._ranks = Ranks(self.param_groups, enclosing_zero())
-        with binding.transaction(), self._ranks.together():
-            binding.propose(self.param_groups, self.state)
+        self._ranks = Ranks(options.pop("process_group", None), enclosing_zero())
+        self._parameters, self._live = Parameters(_algorithm_of(defaults), options), LiveState()
+        with self._editing(self.state), self._ranks.together():
+            self._check_edits(self.param_groups, self.state)
         advance_schedules(self.param_groups, 0)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds the group and reserves its state within the budget, or else changes nothing."""
         super().add_param_group(param_group)
-        if not hasattr(self, "_binding"):  # the constructor reserves for all groups at once
+        if not hasattr(self, "_live"):  # the constructor reserves for all groups at once
             return
         try:
-            with self._binding.core.lock, self._binding.transaction(), self._ranks.together():
-                self._binding.propose(self.param_groups, self.state)
+            with self._lock, self._editing(self.state), self._ranks.together():
+                self._check_edits(self.param_groups, self.state)
         except BaseException:
             self.param_groups.pop()
             raise
@@ -66,58 +87,77 @@ class Optimizer(torch.optim.Optimizer):
 
     # ---- Stepping ----
 
-    @with_hooks
+    @_with_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient. Returns what `closure` does, if given."""
         loss = None
-        if closure is not None and not isinstance(closure, PerTensorBackward):
+        if closure is not None:
             with torch.enable_grad():
-                loss, closure = closure(), None
-        self._step(closure)
+                loss = closure()
+        self._step()
         return loss
 
-    @_disable_dynamo
-    def _step(self, backward: PerTensorBackward | None) -> None:
-        self._ranks.look_for_wrapper(self.param_groups)
-        with self._binding.core.lock:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _step(self) -> None:
+        parameters = self._parameters
+        chosen: list[int] = []
+        with parameters.core.handle.lock:
             try:
-                if backward:
-                    info = backward.run(self._binding, self.param_groups, self.state, self._ranks)
+                try:
+                    self._check_edits(self.param_groups, self.state)
+                    chosen, table, _alive = parameters.gradients.describe_all()
+                except Exception as error:
+                    self._ranks.share(error)
+                    raise
+                self.last_step = info = self._update(chosen, table)
+                if info.applied:
+                    self._live.count_step(parameters.core, parameters.slots, chosen, self.state)
+                    advance_schedules(self.param_groups, 1)
                 else:
-                    info = self._step_all()
+                    self.skipped_steps += 1
+            except Error:
+                raise
+            except BaseException:  # an interrupt, which may have come before the update or after
+                self._recover(chosen)
+                raise
             finally:
-                self._binding.withdraw()  # an applied step has accepted what it proposed
-            self.last_step = info
-            self.skipped_steps += not info.applied
-            if info.applied or backward:
-                advance_schedules(self.param_groups, 1)
+                self._undo_edits()  # an applied step has kept them
 
-    def _step_all(self) -> StepInfo:
-        binding = self._binding
-        try:
-            binding.propose(self.param_groups, self.state)
-            chosen, gradients = binding.gradients()
-            if binding.sharded:  # perhaps only since the last step
-                self._ranks.look_for_mesh(self.param_groups)
-            table = binding.describe(chosen, gradients)
-        except Exception as error:
-            self._ranks.share(error)
-            raise
-        try:
-            if self._ranks.groups:
-                info = self._ranks.step(binding, table, chosen)
-            else:
-                info = binding.step(table)
-            if info.applied:
-                binding.mark_written(chosen)
-                binding.count_step(chosen, self.state)
-        except Error:
-            raise
-        except BaseException:
-            binding.recover(chosen, self.state)
-            raise
+    def _update(self, chosen: list[int], table: TensorTable) -> StepInfo:
+        """Updates the parameters with these indices."""
+        core = self._parameters.core
+        core.follow_torch_threads()
+        if self._ranks.groups or self._live.pending is not None:
+            info = self._update_in_halves(chosen, table)
+        else:
+            info = core.step(table)
+        if info.applied:
+            self._parameters.mark_written(chosen)
         return info
 
+    def _recover(self, chosen: list[int]) -> None:
+        """Tells torch of whatever the core has done to these parameters."""
+        parameters = self._parameters
+        if chosen and self._live.pending is None:  # or else the edits, and so the step, still wait
+            parameters.mark_written(chosen)
+            self._live.show(parameters.core, parameters.slots, chosen, self.state)
+
+    def _update_in_halves(self, chosen: list[int], table: TensorTable) -> StepInfo:
+        """Neither edits nor weights are committed until the gradients have passed on every rank."""
+        core, slots = self._parameters.core, self._parameters.slots
+        try:
+            info, clip_factor = self._ranks.agree(core, table, [slots[i].parameter for i in chosen])
+            if info.applied:
+                if self._live.pending is not None:
+                    core.abort()  # the core takes no state in the middle of a step
+                    self._keep_edits(self.state)
+                    core.prepare(table)
+                core.commit(table, clip_factor)
+            return info
+        finally:
+            core.abort()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward_and_step_per_tensor(
         self, loss: Tensor, *, wait_for_recomputation: bool = True
     ) -> None:
@@ -127,37 +167,128 @@ class Optimizer(torch.optim.Optimizer):
         The results are those of the ordinary step, but all-or-nothing holds only per tensor: when
         one is refused, others have already been updated. It cannot clip or span processes.
 
-        An activation checkpoint may read any weight, so updates wait for the last to recompute.
-        They need not if no checkpoint reads a weight without giving it a gradient.
+        A checkpoint or a custom function may read any weight, so updates wait for the last of them.
+        With `wait_for_recomputation=False` they do not, and reading an updated weight is an error.
         """
-        # Through step(), so that hooks and schedulers see one.
-        self.step(PerTensorBackward(loss, wait_for_recomputation))
+        if self.max_grad_norm is not None:
+            raise InvalidArgument(
+                "max_grad_norm needs every gradient before the first update, "
+                "so it cannot be used with backward_and_step_per_tensor"
+            )
+        self._ranks.look_for_mesh(self.param_groups)
+        if not self._ranks.is_alone:
+            raise InvalidState(
+                "backward_and_step_per_tensor would update tensors before the ranks have combined "
+                "their gradients; use loss.backward() and step(), or if this process trains the "
+                "model by itself, pass a process_group= that holds only this rank"
+            )
+        if has_step_hooks(self) or _has_own_step(self):  # they may need every gradient
+            self._backward_then_step(loss)
+        else:
+            with self._lock:
+                self._step_during_backward(loss, wait_for_recomputation)
+
+    def _step_during_backward(self, loss: Tensor, wait_for_user_code: bool) -> None:
+        parameters = self._parameters
+        steps: dict[int, StepInfo] = {}
+
+        def update(index: int, gradient: Tensor) -> None:
+            chosen, table, _alive = parameters.gradients.describe([index], [gradient])
+            steps[index] = self._update(chosen, table)
+
+        try:
+            self._check_edits(self.param_groups, self.state)
+            try:
+                step_during_backward(loss, parameters.slots, update, wait_for_user_code)
+                # New entries appear only now. Made between gradients, they would fragment the heap.
+                applied = [index for index, step in steps.items() if step.applied]
+                self._live.count_step(parameters.core, parameters.slots, applied, self.state)
+            except BaseException:
+                self._recover(list(range(len(parameters.slots))))
+                raise
+        finally:
+            self._undo_edits()
+        norm = math.hypot(*(step.grad_norm for step in steps.values()))
+        self.last_step = StepInfo(norm, len(applied) == len(steps))
+        self.skipped_steps += not self.last_step.applied
+        advance_schedules(self.param_groups, 1)
+        tell_schedulers_of_step(self)
+
+    def _backward_then_step(self, loss: Tensor) -> None:
+        def closure() -> Tensor:
+            if all(p.grad is None for group in self.param_groups for p in group["params"]):
+                raise InvalidState(
+                    "step() wants the gradients computed again, which a loss cannot do; "
+                    "call step(closure) in place of backward_and_step_per_tensor"
+                )
+            return loss
+
+        loss.backward()  # type: ignore[no-untyped-call]
+        self.step(closure)
+        self.zero_grad()
+
+    # ---- Following edits of param_groups and state ----
+
+    def _check_edits(self, groups: list[ParamGroup], state: State) -> None:
+        """Checks all that was edited, and reserves its memory, until it is kept or undone."""
+        parameters = self._parameters
+        if same := parameters.are_as_before(groups):
+            parameters.follow_settings(groups)
+            if self._live.is_as_before(state):
+                return
+        parameters.begin()
+        if not same:
+            self._ranks.look_for_mesh(groups)
+            parameters.arrange(groups, self._live.has_history)
+        self._live.check(parameters.core, parameters.slots, state)
+
+    def _keep_edits(self, state: State) -> None:
+        if self._live.pending is not None:
+            self._parameters.keep()
+            self._live.take(self._parameters.core, self._parameters.slots, state)
+
+    def _undo_edits(self) -> None:
+        self._live.pending = None
+        self._parameters.undo()
+
+    @contextmanager
+    def _editing(self, state: State) -> Iterator[None]:
+        """Keeps the edits that the block checks, unless it raises."""
+        try:
+            yield
+            self._keep_edits(state)
+        finally:
+            self._undo_edits()
+
+    @property
+    def _lock(self) -> Any:
+        return self._parameters.core.handle.lock
 
     # ---- Memory and options ----
 
     @property
     def memory(self) -> Memory:
         """The bytes in use, and the budget, in this process."""
-        return self._binding.roster.memory
+        return self._parameters.memory
 
     def allocate_state(self) -> None:
         """Reserves now the state that was deferred, and that of newly unfrozen parameters."""
-        with self._binding.core.lock, self._binding.transaction():
-            self._binding.propose(self.param_groups, self.state)
-            self._binding.core.allocate_state()
+        with self._lock, self._editing(self.state):
+            self._check_edits(self.param_groups, self.state)
+            self._parameters.core.handle.call(lib.fstep_allocate_state)
 
     @property
     def state_dtype(self) -> str:
-        return self._binding.core.state_dtype
+        return self._parameters.core.state_dtype
 
     @property
     def max_grad_norm(self) -> float | None:
-        return self._binding.core.max_grad_norm
+        return float(self._parameters.core.handle.config.max_grad_norm) or None
 
     @max_grad_norm.setter
     def max_grad_norm(self, norm: float | None) -> None:
-        self._binding.core.max_grad_norm = norm
-        self._binding.roster.options["max_grad_norm"] = norm
+        self._parameters.core.handle.call(lib.fstep_set_max_grad_norm, norm_to_c(norm))
+        self._parameters.options["max_grad_norm"] = norm
 
     # ---- Saving and copying ----
 
@@ -168,22 +299,22 @@ class Optimizer(torch.optim.Optimizer):
         """
         if state_dtype is not None:
             choose("state_dtype", state_dtype, CODECS)
-        elif self._binding.core.state_dtype != "int8" and not has_schedules(self.param_groups):
+        elif self.state_dtype != "int8" and not has_schedules(self.param_groups):
             return super().state_dict()
 
         def finish(_: object, packed: StateDict) -> None:
-            pack(packed, self.param_groups, self._binding.core.moments, state_dtype)
+            pack(packed, self.param_groups, self._parameters.core.algorithm.moments, state_dtype)
 
         with self.register_state_dict_post_hook(finish, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads all of a state dict or none, converting it to this optimizer's `state_dtype`."""
-        with self.register_load_state_dict_pre_hook(lambda _, saved: seal(saved)):
+        with self._lock, self.register_load_state_dict_pre_hook(lambda _, saved: seal(saved)):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        options = dict(self._binding.roster.options)
+        options = dict(self._parameters.options)
         if options.pop("arena", None) is not None:  # a copy cannot live in the same one
             options["budget"] = self.memory.budget
         return {**super().__getstate__(), "options": options, "skipped_steps": self.skipped_steps}
@@ -194,15 +325,15 @@ class Optimizer(torch.optim.Optimizer):
         groups: list[ParamGroup] = saved["param_groups"]
         state = defaultdict(dict, {key: unseal(entry) for key, entry in saved["state"].items()})
         if "options" in saved:
-            self._binding = Binding(self._core_type, saved.pop("options"))
-            with self._binding.transaction():
-                self._binding.propose(groups, {})
-            self._ranks = Ranks(groups, None)
+            self._parameters = Parameters(_algorithm_of(saved["defaults"]), saved.pop("options"))
+            self._live, self._ranks = LiveState(), Ranks()
         else:
             for group, present in zip(groups, self.param_groups, strict=True):
                 self._complete(group, present)
-        with self._binding.core.lock, self._binding.transaction():
-            self._binding.propose(groups, state)
+        # Like a checkpoint, a state dict opens even if its decay is too strong for a step to take.
+        undecayed = [group | {"weight_decay": 0} for group in groups]
+        with self._editing(state):
+            self._check_edits(undecayed, state)
             super().__setstate__({**saved, "state": state})
 
     def _complete(self, group: ParamGroup, present: Mapping[str, Any]) -> None:
@@ -213,3 +344,15 @@ class Optimizer(torch.optim.Optimizer):
             group.setdefault(key, present[key])
         if "betas" in self.defaults:  # torch's AdamW takes Adam's state in the same way
             group["decoupled_weight_decay"] = True
+        settings_of(self._parameters.algorithm, group)
+
+
+def _algorithm_of(defaults: Mapping[str, Any]) -> str:
+    return "adamw" if "betas" in defaults else "sgd"
+
+
+def _has_own_step(optimizer: Optimizer) -> bool:
+    """Whether a subclass or a wrapper has replaced `step`. A scheduler's wrapper only counts."""
+    patched = vars(optimizer).get("step")
+    inner = getattr(patched, "__wrapped__", None) if patched else type(optimizer).step
+    return inner is not Optimizer.step

@@ -1,62 +1,64 @@
 """Lets the processes that train one model agree between the two halves of a step.
 
-The ranks are those of the wrapper: the mesh of FSDP2's parameters, or the process group of a
-ZeroRedundancyOptimizer or a DistributedDataParallel. Any other optimizer stays on its own, since
-a collective that only some ranks call would hang.
+The ranks are those of FSDP2's mesh, of a ZeroRedundancyOptimizer, or of `process_group=`. Any other
+optimizer stays on its own, since a collective that only some ranks call would hang.
 """
 
-import gc
 import inspect
 import math
 import sys
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from .._base.errors import Error, InvalidArgument, InvalidState, MemoryAllocationFailed
+from .._base.errors import (
+    Error,
+    InvalidArgument,
+    InvalidState,
+    MemoryAllocationFailed,
+    NonFiniteGradient,
+)
 from .._base.tensors import TensorTable
 from .._optimizer.optimizer import StepInfo
 from ..lowlevel import lib
-from ._binding import Binding
+from ._core import Core
+from ._internals import is_sharded, local
 from ._settings import ParamGroup
-from ._tensors import is_sharded, local
 
 
 class Ranks:
-    def __init__(self, groups: list[ParamGroup], zero: Any) -> None:
+    def __init__(self, process_group: Any = None, zero: Any = None) -> None:
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise InvalidArgument(f"process_group must be a ProcessGroup, not {process_group!r}")
+        self.partitioned = zero is not None
+        self._given = [group for group in [zero.process_group if zero else process_group] if group]
         #: Gathering over each of these in turn reaches every rank. Empty for a lone process.
-        self.groups: list[Any] = []
-        self._partitioned = zero is not None
-        self._ddp: Callable[[], Any] = lambda: None
-        self._settled = False
-        if zero is not None:
-            self.groups = [zero.process_group]
-        self.look_for_mesh(groups)
+        self.groups: list[Any] = self._given
 
     def look_for_mesh(self, groups: list[ParamGroup]) -> None:
-        if not self.groups and (mesh := _widest_mesh(groups)) is not None:
-            self.groups = mesh.get_all_groups()
-
-    def look_for_wrapper(self, groups: list[ParamGroup]) -> None:
-        """Waits for the first step, since a model may be wrapped after its optimizer is made.
-        accelerate then puts FSDP2's parameters in the place of the original ones."""
-        if not self._settled:
-            self.look_for_mesh(groups)
-            self._settled = True
-            if not self.groups and (ddp := _ddp_around(groups)):
-                self._ddp, self.groups = weakref.ref(ddp), [ddp.process_group]
+        """accelerate puts FSDP2's parameters into an optimizer that it has made before."""
+        sharded: list[Any] = [p for group in groups for p in group["params"] if is_sharded(p)]
+        if any(placement.is_partial() for p in sharded for placement in p.placements):
+            raise InvalidArgument("a parameter with a Partial placement cannot be updated in place")
+        meshes = {p.device_mesh: set(p.device_mesh.mesh.flatten().tolist()) for p in sharded}
+        if meshes and not self.partitioned:
+            widest = max(meshes, key=lambda mesh: len(meshes[mesh]))
+            if not all(ranks <= meshes[widest] for ranks in meshes.values()):
+                raise InvalidArgument(
+                    "the parameters lie on unrelated meshes; give each its own optimizer"
+                )
+            self.groups = [*widest.get_all_groups(), *self._given]
 
     @property
-    def _talking(self) -> bool:
-        # Under Join, a rank that has run out of data answers only DDP's own collectives.
-        ddp = self._ddp()
-        return bool(self.groups) and not (ddp and ddp._join_config.enable)
+    def is_alone(self) -> bool:
+        """DistributedDataParallel leaves no mark, so any other process may share the model."""
+        if self.groups:
+            return self._size == 1 and self.groups is self._given
+        return not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -66,43 +68,43 @@ class Ranks:
         except Exception as error:
             self.share(error)
             raise
-        if self._talking and any(self._gather([False, 0, 0])[0]):
+        if self.groups and any(self._gather([False, 0, 0])[0]):
             raise self._refusals(None)[0]
 
     def share(self, error: Exception) -> None:
         """Tells the other ranks of a failure, in place of this rank's part in their agreement."""
-        if self._talking:
-            self._gather([True, 0, 0])
-            self._refusals(error)
+        self._gather([True, 0, 0])
+        self._refusals(error)
 
-    def step(self, binding: Binding, table: TensorTable, chosen: list[int]) -> StepInfo:
-        """One small collective, and a second only when the step is refused."""
-        core, parameters = binding.core, [binding.members[index].parameter for index in chosen]
+    def agree(
+        self, core: Core, table: TensorTable, stepped: list[Tensor]
+    ) -> tuple[StepInfo, float]:
+        """Prepares the step. Returns whether every rank can apply it, and with what clip factor.
+
+        It takes one small collective, and a second only when the step is refused.
+        """
+        failure, squares, safe_factor = None, math.nan, 0.0
         try:
-            failure, squares, safe_factor = None, math.nan, 0.0
+            core.prepare(table)
+            squares = self._share_of(core.report.sum_of_squares, stepped)
+            safe_factor = core.report.safe_factor
+        except Exception as error:
+            failure = error
+        failed, all_squares, safe_factors = self._gather([bool(failure), squares, safe_factor])
+        squares = math.fsum(all_squares)
+        norm = math.sqrt(squares) if self.groups else core.report.grad_norm
+        factor = lib.fstep_clip_factor(core.handle.config.max_grad_norm, squares)
+        if not any(failed) and factor <= min(safe_factors):
+            return StepInfo(norm, True), factor
+        if not any(failed) and factor > safe_factor:
             try:
-                report = core.prepare(table)
-                squares = self._share_of(report.sum_of_squares, parameters)
-                safe_factor = report.safe_factor
-            except Exception as error:
+                core.commit(table, factor)  # is refused, and names the tensor
+            except Error as error:
                 failure = error
-            failed, all_squares, safe_factors = self._gather([bool(failure), squares, safe_factor])
-            squares = math.fsum(all_squares) if self._talking else squares * self._size
-            factor = lib.fstep_clip_factor(core.max_grad_norm or 0, squares)
-            if not any(failed) and factor <= min(safe_factors):
-                binding.commit(table, factor)
-                return StepInfo(math.sqrt(squares), True)
-            if not any(failed) and factor > safe_factor:
-                try:
-                    core.commit(table, factor)  # is refused, and names the tensor
-                except Error as error:
-                    failure = error
-            refusals = self._refusals(failure)
-            if hard := [refusal for refusal in refusals if not core.skips(refusal)]:
-                raise hard[0] from failure
-            return StepInfo(math.sqrt(squares), False)
-        finally:
-            core.abort()
+        for refusal in self._refusals(failure):
+            if not (core.skips and isinstance(refusal, NonFiniteGradient)):
+                raise refusal
+        return StepInfo(norm, False), factor
 
     @property
     def _size(self) -> int:
@@ -110,7 +112,7 @@ class Ranks:
 
     def _share_of(self, squares: float, parameters: list[Tensor]) -> float:
         """This rank's part of the global sum of squares, in which each element counts once."""
-        if self._partitioned or not parameters:
+        if self.partitioned or not parameters:
             return squares
         size = self._size
         weights = [_shards(parameter) / size for parameter in parameters]
@@ -125,23 +127,23 @@ class Ranks:
     def _gather(self, values: list[float]) -> list[list[float]]:
         """For each value, that of every rank, in the same order on all."""
         rows = torch.tensor([values], dtype=torch.float64, device="cpu")
-        for group in self.groups if self._talking else ():
+        for group in self.groups:
             parts = [torch.empty_like(rows) for _ in range(group.size())]
             dist.all_gather(parts, rows, group)
             rows = torch.cat(parts)
         return rows.T.tolist()
 
-    def _refusals(self, error: Exception | None) -> list[Error]:
+    def _refusals(self, error: Exception | None) -> list[Exception]:
         """Every rank's error, each saying where it arose."""
-        refusals = [_on_this_rank(error)] if error else []
-        for group in self.groups if self._talking else ():
+        refusals = [_on_this_rank(error) if self.groups else error] if error else []
+        for group in self.groups:
             parts: list[Any] = [None] * group.size()
             dist.all_gather_object(parts, refusals, group)
             refusals = [refusal for part in parts for refusal in part]
         return refusals
 
 
-def _on_this_rank(error: Exception) -> Error:
+def _on_this_rank(error: Exception) -> Exception:
     message = f"on rank {dist.get_rank()}: {error}"
     if isinstance(error, MemoryAllocationFailed):
         return MemoryAllocationFailed(message, error.required, error.available)
@@ -156,17 +158,6 @@ def _shards(parameter: Any) -> int:
     return math.prod(size for size, placement in axes if not placement.is_replicate())
 
 
-def _widest_mesh(groups: list[ParamGroup]) -> Any:
-    sharded = [p for group in groups for p in group["params"] if is_sharded(p)]
-    if any(placement.is_partial() for p in sharded for placement in p.placements):
-        raise InvalidArgument("a parameter with a Partial placement cannot be updated in place")
-    meshes = {p.device_mesh: set(p.device_mesh.mesh.flatten().tolist()) for p in sharded}
-    widest = max(meshes, key=lambda mesh: len(meshes[mesh]), default=None)
-    if not all(ranks <= meshes[widest] for ranks in meshes.values()):
-        raise InvalidArgument("the parameters lie on unrelated meshes; give each its own optimizer")
-    return widest
-
-
 def enclosing_zero() -> Any:
     """The ZeroRedundancyOptimizer that is constructing this optimizer, if one is. It tells the
     optimizer nothing, yet gives it only a share of the parameters."""
@@ -177,18 +168,3 @@ def enclosing_zero() -> Any:
             return frame.f_locals["self"]
         frame = frame.f_back
     return None
-
-
-def _ddp_around(groups: list[ParamGroup]) -> Any:
-    """DistributedDataParallel leaves no mark on its parameters, so only the heap can tell."""
-    if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-        return None
-    ours = {id(parameter) for group in groups for parameter in group["params"]}
-    gc.collect()  # a discarded wrapper must be gone on every rank alike
-    found = [
-        wrapper
-        for wrapper in gc.get_objects()
-        if issubclass(type(wrapper), DistributedDataParallel)
-        and not ours.isdisjoint(map(id, getattr(wrapper, "_module_parameters", ())))
-    ]
-    return found[0] if len({id(wrapper.process_group) for wrapper in found}) == 1 else None

@@ -9,33 +9,32 @@ from torch import Tensor
 
 from .._base.arguments import number
 from .._base.errors import InvalidArgument, call
-from .._optimizer.group import Group
 from .._schedules import schedule_to_c
-from .._settings import Algorithm, make_hyper
+from .._settings import ALGORITHMS, make_hyper
 from ..lowlevel import lib
+from ._core import Core
 
 ParamGroup = dict[str, Any]
 
 _ROUNDING = 1e-12  # torch's schedulers can miss a final rate of zero by a hair
+# A schedule is followed in Python, where a state dict can carry its position.
+_KEYS = {name: [k for k in one.settings if k != "schedule"] for name, one in ALGORITHMS.items()}
+_ONLY_CHECKED = ("differentiable", "decoupled_weight_decay")
 
 
-def settings_of(algorithm: Algorithm, group: Mapping[str, Any]) -> dict[str, Any]:
+def settings_of(algorithm: str, group: Mapping[str, Any]) -> dict[str, Any]:
     """The group's hyperparameters as plain values, checked. Other keys are the user's own."""
     if group.get("differentiable"):
         raise InvalidArgument("differentiable=True is not supported: the step runs outside torch")
-    if "betas" in algorithm.settings and not group.get("decoupled_weight_decay", True):
+    if algorithm == "adamw" and not group.get("decoupled_weight_decay", True):
         raise InvalidArgument("decoupled_weight_decay=False would be Adam, and this is AdamW")
     schedule_to_c(group.get("schedule"))
-    settings = {key: _plain(key, group[key]) for key in _keys(algorithm)}
+    settings = {key: _plain(key, group[key]) for key in _KEYS[algorithm]}
     if -_ROUNDING < number("lr", settings["lr"]) < 0:
         settings["lr"] = 0.0
-    call(lib.fstep_check_hyper, algorithm.cdata, make_hyper(algorithm, settings))
+    chosen = ALGORITHMS[algorithm]
+    call(lib.fstep_check_hyper, chosen.cdata, make_hyper(chosen, settings))
     return settings
-
-
-def _keys(algorithm: Algorithm) -> list[str]:
-    # A schedule is followed here, where a state dict can carry its position.
-    return [key for key in algorithm.settings if key != "schedule"]
 
 
 def _plain(key: str, value: Any) -> Any:
@@ -48,40 +47,39 @@ def _plain(key: str, value: Any) -> Any:
     return value.item()
 
 
-class SettingsLink:
-    """Copies one group's settings to the core when they have changed."""
+def outline_of(group: ParamGroup) -> object:
+    """What `GroupSettings` cannot follow: new keys or parameters, and a change in the moments."""
+    return len(group), len(group["params"]), not group.get("amsgrad"), not group.get("momentum")
 
-    def __init__(self, algorithm: Algorithm, targets: list[Group]) -> None:
-        self._algorithm = algorithm
-        self._targets = targets
-        self._others = itemgetter(*(key for key in _keys(algorithm) if key != "lr"))
+
+class GroupSettings:
+    """Copies one group's settings to the core's `targets` when they have changed."""
+
+    def __init__(self, algorithm: str, group: ParamGroup, targets: set[Any]) -> None:
+        self._algorithm, self._targets = algorithm, targets
+        self._others = itemgetter(*group.keys() & {*_KEYS[algorithm], *_ONLY_CHECKED} - {"lr"})
         self._last_lr: object = None
-        self._last_others: object = None
+        self._last_others: object = None  # plain values, so that an edit in place shows
 
-    def follow(self, group: ParamGroup) -> None:
-        lr, others = group["lr"], self._others(group)
-        if self._last_others is not None and _is_same(others, self._last_others):
-            if type(lr) is float and lr == self._last_lr:
+    def follow(self, group: ParamGroup, core: Core) -> None:
+        try:
+            only_the_rate = self._others(group) == self._last_others
+        except (RuntimeError, ValueError):  # a tensor or an array of several elements
+            only_the_rate = False
+        if only_the_rate:
+            if type(lr := group["lr"]) is float and lr == self._last_lr:
                 return
             if type(lr := _plain("lr", lr)) is float and lr >= 0:  # a scheduler's everyday edit
                 self._last_lr = None
                 for target in self._targets:
-                    target._handle.call(lib.fstep_set_lr, target.cdata, lr)
+                    core.handle.call(lib.fstep_set_lr, target, lr)
                 self._last_lr = lr
                 return
         settings = settings_of(self._algorithm, group)
         self._last_others = None
         for target in self._targets:
-            target.update(**settings)
-        self._last_lr, self._last_others = settings["lr"], self._others(settings)
-
-
-def _is_same(values: object, plain: object) -> bool:
-    """`plain` is a snapshot, so a tensor that was changed in place shows as different."""
-    try:
-        return values == plain
-    except (RuntimeError, ValueError):  # a tensor or an array of several elements
-        return False
+            core.group(target).update(**settings)
+        self._last_lr, self._last_others = settings["lr"], self._others(group | settings)
 
 
 def has_schedules(groups: list[ParamGroup]) -> bool:

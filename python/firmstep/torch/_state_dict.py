@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ._internals import is_sharded
 from ._moments import moments_of, state_dtype_of
 from ._settings import ParamGroup
-from ._tensors import is_sharded
 
 StateDict = dict[str, Any]
 

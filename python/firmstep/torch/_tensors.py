@@ -1,19 +1,15 @@
 """Which torch tensors the core may read, and how it sees them."""
 
-from collections.abc import Callable
 from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from .._base.errors import InvalidArgument
-from .._base.tensors import Array
-
-_kind_of = attrgetter("dtype", "shape", "is_cpu")
+from .._base.tensors import Array, as_array
+from ._internals import is_sharded, local
 
 
 def is_trained(parameter: Tensor) -> bool:
@@ -27,15 +23,8 @@ def any_trained(parameters: list[Tensor]) -> bool:
     return any(map(attrgetter("requires_grad"), parameters)) or any(have_gradients)
 
 
-def is_sharded(tensor: object) -> bool:
-    """Whether it is a DTensor, whose module is slow to import."""
-    return hasattr(tensor, "_local_tensor")
-
-
-def local(tensor: Any) -> Tensor:
-    """The part of a tensor that this process holds."""
-    part: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return part
+def addresses(tensors: list[Tensor]) -> list[int]:
+    return list(map(Tensor.data_ptr, tensors))
 
 
 def sharded_like(parameter: Any, part: Tensor) -> Tensor:
@@ -56,30 +45,12 @@ def is_placed_like(parameter: Any, tensor: Any) -> bool:
     return is_sharded(parameter) == is_sharded(tensor)
 
 
-def layouts(tensors: list[Tensor]) -> list[Any]:
-    """All that gives meaning to each tensor's address. Every loop runs in C."""
-    kinds, strides = map(_kind_of, tensors), map(Tensor.stride, tensors)
-    return list(zip(kinds, strides, map(Tensor.is_neg, tensors), strict=True))
-
-
-def guard(tensors: list[Tensor]) -> Callable[..., bool]:
-    """Tells whether its arguments are like these in all but address and values.
-
-    It is torch.compile's own check, and takes a seventh of the time of comparing `layouts`.
-    """
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-
-
-def addresses(tensors: list[Tensor]) -> list[int]:
-    return list(map(Tensor.data_ptr, tensors))
-
-
 def view_of(tensor: Tensor, role: str, name: str) -> Array:
     """The tensor's local memory as an array, which keeps it alive."""
     tensor = local(tensor)
     if fault := _fault(tensor):
         raise InvalidArgument(f"{role} {name!r} {fault}")
-    return np.from_dlpack(tensor.detach())  # numpy() would forbid resizing it for good
+    return as_array(tensor, role, name)
 
 
 def align(parameter: Tensor, copies: dict[object, Tensor]) -> None:
@@ -88,14 +59,6 @@ def align(parameter: Tensor, copies: dict[object, Tensor]) -> None:
     part = local(parameter)
     place = part.data_ptr(), part.shape, part.stride()
     part.data = copies.setdefault(place, part.detach().clone())
-
-
-def span(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    axes = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in axes)) * tensor.itemsize
 
 
 def _fault(tensor: Tensor) -> str | None:
@@ -107,11 +70,6 @@ def _fault(tensor: Tensor) -> str | None:
         return f"is {'nested' if tensor.is_nested else tensor.layout}; it must be dense"
     if tensor.dtype != torch.float32:
         return f"is {tensor.dtype}; convert it to torch.float32, or freeze the parameter"
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return f"is a {type(tensor).__name__}, whose memory may not hold its values"
-    if tensor.is_neg():
-        return "is a negated view; use resolve_neg()"
-    end = 4 * tensor.storage_offset() + span(tensor)
-    if end > tensor.untyped_storage().nbytes() and tensor.numel():
-        return "has had its storage freed or shrunk"
+    if tensor.numel() and not tensor.untyped_storage().nbytes():  # as FSDP does between uses
+        return "has had its storage freed"
     return None

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from .._base.threads import Threads, thread_pool
-from .._optimizer.handle import Handle
 from ..lowlevel import ffi, lib
+from ._internals import EXTENSION_PATH
 
 
 def _find_openmp() -> list[Any]:
     """A look-up in torch's extension also searches the libraries that it depends on."""
     if not torch.backends.openmp.is_available():  # type: ignore[no-untyped-call]
         return []
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(EXTENSION_PATH)
     try:
         functions = library.GOMP_parallel, library.omp_get_thread_num
     except AttributeError:
@@ -32,9 +32,8 @@ def torch_threads() -> tuple[int, bool]:
     return torch.get_num_threads(), bool(_openmp)
 
 
-def use_torch_threads(handle: Handle, threads: int, borrow: bool) -> None:
-    if borrow:
-        openmp = ffi.new("fstep_openmp *", (*_openmp, threads))
-        handle.use_threads(Threads(threads, ffi.addressof(lib, "fstep_openmp_for"), openmp))
-    else:
-        handle.use_threads(thread_pool(threads))
+def threads_for(count: int, borrow: bool) -> Threads:
+    if not borrow:
+        return thread_pool(count)
+    openmp = ffi.new("fstep_openmp *", (*_openmp, count))
+    return Threads(count, ffi.addressof(lib, "fstep_openmp_for"), openmp)

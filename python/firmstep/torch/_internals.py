@@ -1,0 +1,65 @@
+"""Every private name of torch's that the adapter uses. Check this file against each new torch."""
+
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._autograd import _profiler_enabled
+from torch._C._dynamo.guards import TensorGuards
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+EXTENSION_PATH = torch._C.__file__
+is_profiling = _profiler_enabled
+
+
+def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+    )
+
+
+def tell_schedulers_of_step(optimizer: Any) -> None:
+    """They warn if they step before the optimizer has."""
+    optimizer._opt_called = True
+
+
+def guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """Tells whether its arguments are like these in all but address and values.
+
+    It is torch.compile's own check, and takes a seventh of the time of comparing in Python.
+    """
+    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_sharded(tensor: object) -> bool:
+    """Whether it is a DTensor, whose module is slow to import."""
+    return hasattr(tensor, "_local_tensor")
+
+
+def local(tensor: Any) -> Tensor:
+    """The part of a tensor that this process holds."""
+    part: Tensor = getattr(tensor, "_local_tensor", tensor)
+    return part
+
+
+def storage_users(tensor: Tensor) -> int:
+    """How many tensors hold this one's memory, itself included."""
+    storage = tensor.untyped_storage()  # which counts as one more
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def saved_by(node: Any) -> Iterator[Any]:
+    """The `SavedTensor`s of an autograd node, without running the hooks that unpack them."""
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        found = getattr(node, name)
+        yield from filter(None, found if isinstance(found, tuple) else (found,))
+
+
+@lru_cache(1024)
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
