@@ -1,5 +1,6 @@
 """`firmstep.compile`: from a model and an example batch to a checked program."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,18 +35,19 @@ def compile(
     """Compiles a model's forward and backward passes into a program that trains in one arena.
 
     Args:
-        model: A `torch.nn.Module`. It is left as it is.
+        model: A `torch.nn.Module`, or the path of an ONNX file. It is left as it is.
         example_inputs: One batch, with the targets last. A step takes at most as many rows.
             A dict passes its arrays to the model by name, and later batches keep its order.
         loss: None if the model's first output is its loss. Or "cross_entropy",
             "binary_cross_entropy" (both from logits), "mse" or "l1", of its output and the targets.
-        train, freeze: Patterns of parameter names. By default, what requires a gradient is trained.
+        train, freeze: Patterns of parameter names. By default, what requires a gradient is trained,
+            or an ONNX model's weights and biases.
         budget: A hard cap on the arena, in bytes or as text. None gives the fastest plan.
         optimizer, settings: As for `firmstep.plan`: `state_dtype`, `accumulate`, `amsgrad` and
             `momentum` change the size. They become the defaults of `program.session`.
         threads: How many to leave room for. A session may use more or fewer, with the same bits.
     """
-    notes = {
+    notes: dict[str, Any] = {
         "settings": _checked_settings({"optimizer": optimizer, **settings}),
         "budget": None if budget is None else parse_budget(budget),
     }
@@ -53,7 +55,11 @@ def compile(
     keywords, batch = _example(example_inputs)
     front = _front_end(model, loss, train, freeze, keywords)
     graphs = build_model(front, batch)
+    source = getattr(front, "file", None)  # an ONNX model, which a session can write back
+    if source:
+        notes["onnx source"] = source.fingerprint(graphs.state_names)
     program = Program(build(graphs, _fewest_rows(front, graphs, batch), threads, notes))
+    program.image.source = source
     _compare_with_source(program, front, graphs, batch)
     return program
 
@@ -79,8 +85,14 @@ def _example(given: Any) -> tuple[list[str] | None, list[Array]]:
 
 
 def _front_end(model: Any, *options: Any) -> FrontEnd:
+    if isinstance(model, str | os.PathLike):
+        from .from_onnx import OnnxModel
+
+        return OnnxModel(model, *options)
     if not any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__):
-        raise InvalidArgument(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+        raise InvalidArgument(
+            f"model must be a torch.nn.Module or an ONNX file's path, not a {type(model).__name__}"
+        )
     from .from_torch import TorchModel
 
     return TorchModel(model, *options)
@@ -112,5 +124,5 @@ def _compare_with_source(
                 raise InvalidArgument(
                     f"cannot compile the model: on {rows} of the example's rows its loss is "
                     f"{theirs:.6g}, but that of its graph is {ours:.6g}. Does it treat that number "
-                    "of rows specially, or compute something outside torch?"
+                    "of rows specially, or compute something outside its graph?"
                 )

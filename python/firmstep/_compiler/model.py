@@ -36,6 +36,10 @@ class Model:
     identity: int
     """A checksum of the forward pass and the frozen weights."""
 
+    @property
+    def state_names(self) -> set[str]:
+        return {node.op.name for node in self.states if isinstance(node.op, State)}
+
 
 def key(name: str) -> str:
     return f"state {name}"

@@ -42,4 +42,4 @@ class FrontEnd(Protocol):
         """
 
     def own_loss(self, batch: Sequence[Array], training: bool) -> float | None:
-        """What the model's own framework gives, or None if it refuses this batch."""
+        """What the model's own framework gives, None if it refuses this batch, or else NaN."""

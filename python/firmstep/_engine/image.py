@@ -44,6 +44,7 @@ class TensorInfo(NamedTuple):
 class Image:
     def __init__(self, data: Array, origin: str = "the program") -> None:
         self.data, self.origin = data, origin
+        self.source: Any = None  # the OnnxFile, if it was compiled from one in this process
         opened = ffi.new("fstep_program **")
         call(
             lib.fstep_open_program,

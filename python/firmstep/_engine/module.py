@@ -11,13 +11,14 @@ from .._base.arguments import choose
 from .._base.cpu import BACKENDS
 from .._base.data import as_numbers
 from .._base.errors import Error, InvalidArgument, call, exception_for, text
-from .._base.files import FilePath
+from .._base.files import FilePath, expand
 from .._base.tensors import Array
 from .._base.threads import Threads
 from .._base.torch_memory import copy_into_model
 from ..lowlevel import ffi, lib
 from .image import Image
 from .inputs import Inputs
+from .source import source_model
 
 NOISE_COUNT = "firmstep.noise_count"
 """The buffer that dropout depends on. Set it to choose other masks."""
@@ -120,8 +121,16 @@ class Module:
                 return InvalidArgument(f"{message}: see row {found[0, 0]} of input {number}")
         return InvalidArgument(message)
 
-    def save(self, path: FilePath) -> None:
-        """Writes the program, with the current weights and buffers in place of its first ones."""
+    def save(self, path: FilePath, *, source: FilePath | None = None) -> None:
+        """Writes the program, with the current weights and buffers in place of its first ones.
+
+        A name that ends in .onnx gets the ONNX model that was compiled, with the current weights.
+        A loaded program does not hold that model, so give its path as `source`.
+        """
+        if source is not None or expand(path).lower().endswith(".onnx"):
+            model = source_model(self._image, source)
+            with self.lock:
+                return model.save(path, self.parameters)
         first = self._image.with_role("weight", "buffer", "counter")[0].cdata
         with self.lock:
             start = (

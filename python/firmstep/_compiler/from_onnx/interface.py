@@ -1,0 +1,85 @@
+"""What an ONNX model takes and gives."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import helper
+
+from ..._base.errors import InvalidArgument
+from ..._base.tensors import Array
+from ..._formats.onnx_file import OnnxFile
+
+_INPUT_DTYPES = ("float32", "int64", "int32", "uint8", "bool")
+
+
+class Port(NamedTuple):
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | None, ...]
+    """None stands for a size that the file leaves open. An unknown rank is the empty shape."""
+
+
+class Signature(NamedTuple):
+    inputs: list[Port]
+    outputs: list[Port]
+    """Those that hold real numbers. A label is passed over, and a ZipMap is looked through."""
+    classes: list[Any] | None
+    """What each column of the output stands for, if the model says."""
+
+
+def signature_of(file: OnnxFile) -> Signature:
+    graph = file.model.graph
+    inputs = [_input(value) for value in graph.input if value.name not in file.tensors]
+    zipped = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "ZipMap"}
+    outputs = [
+        Port(zipped[value.name], np.dtype("float32"), ()) if value.name in zipped else _port(value)
+        for value in graph.output
+    ]
+    outputs = [port for port in outputs if port.dtype.kind == "f"]
+    if not inputs or not outputs:
+        lacking = "output of real numbers, such as scores or probabilities" if inputs else "input"
+        raise InvalidArgument(f"{file.path} has no {lacking}, so it cannot be trained")
+    return Signature(inputs, outputs, _classes(file))
+
+
+def check_fits(ports: Sequence[Port], arrays: Sequence[Array]) -> None:
+    """The first axis may differ from the file's. It is the batch."""
+    for port, array in zip(ports, arrays, strict=True):
+        sizes = zip(port.shape[1:], array.shape[1:], strict=False)
+        wrong = array.ndim != len(port.shape) or any(a not in (None, b) for a, b in sizes)
+        if port.shape and wrong:
+            wanted = ", ".join(["rows", *(str(size or "any") for size in port.shape[1:])])
+            raise InvalidArgument(
+                f"the model's input '{port.name}' has the shape ({wanted}), not {array.shape}"
+            )
+
+
+def _port(value: Any) -> Port:
+    tensor = value.type.tensor_type
+    known = tensor.elem_type in helper.get_all_tensor_dtypes()
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if known else object
+    shape = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
+    return Port(value.name, np.dtype(dtype), shape)
+
+
+def _input(value: Any) -> Port:
+    port = _port(value)
+    if port.dtype.name not in _INPUT_DTYPES:
+        kind = "text, or no tensor" if port.dtype.hasobject else port.dtype.name
+        raise InvalidArgument(
+            f"the model's input '{port.name}' is {kind}; "
+            f"export it with one of {', '.join(_INPUT_DTYPES)}"
+        )
+    return port
+
+
+def _classes(file: OnnxFile) -> list[Any] | None:
+    """scikit-learn's exports list them in an attribute, or look the winner up in a tensor."""
+    for node in file.model.graph.node:
+        for attribute in node.attribute:
+            if attribute.name.startswith("classlabels_"):
+                return [*attribute.ints, *(x.decode(errors="replace") for x in attribute.strings)]
+        if node.op_type == "ArrayFeatureExtractor" and node.input[0] in file.tensors:
+            return list(file.tensors[node.input[0]].ravel().tolist())
+    return None

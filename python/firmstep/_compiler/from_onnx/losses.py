@@ -1,0 +1,91 @@
+"""Puts a loss on a model's output, which in an inference graph is often a probability already."""
+
+from ..._base.errors import InvalidArgument
+from ..graph import Constant, Input, Node, add, divide, multiply, scalar_value, subtract
+from ..layers import losses
+from ..layers.activations import log_softmax, softplus
+from ..layers.arithmetic import square
+from ..layers.indexing import one_hot
+from ..primitives.elementwise import absolute, log, sigmoid
+from ..primitives.movement import Assemble, Reduce, Reshape, View, permute, reshape
+from ..primitives.statistics import Softmax
+from ..shapes import elements, full
+
+
+def own_loss(output: Node) -> Node:
+    if elements(output.shape) != 1:
+        raise InvalidArgument(
+            f"the model's first output has the shape {output.shape}, so it is no loss; "
+            f"give loss=, as one of {', '.join(losses.NAMED_LOSSES)}"
+        )
+    return reshape(output, ())
+
+
+def named_loss(name: str, output: Node, targets: Node) -> Node:
+    if name == "cross_entropy":
+        return _cross_entropy(output, targets)
+    losses.check_targets(name, full(output.shape), full(targets.shape))
+    targets = reshape(targets, output.shape)
+    if name != "binary_cross_entropy":
+        each = (square if name == "mse" else absolute)(output - targets)
+    elif _logarithm(output) and not _before_sigmoid(output):
+        each = losses.binary_cross_entropy(output, targets)
+    else:
+        logits = _before_sigmoid(output) or output
+        each = losses.binary_cross_entropy_of_logits(logits, targets, None)
+    return losses.reduced(each, "mean")
+
+
+def _cross_entropy(output: Node, targets: Node) -> Node:
+    """Logarithms of probabilities serve as logits, so a final LogSoftmax needs no care."""
+    are_labels = isinstance(targets.op, Input) and targets.op.dtype == "int64"
+    axis = losses.class_axis(full(output.shape), full(targets.shape), are_labels)
+    order = [0, axis, *(a for a in range(1, output.rank) if a != axis)]
+    logits = permute(_logarithm(output) or output, order)
+    if are_labels:
+        targets = reshape(targets, logits.shape[:1] + logits.shape[2:])
+    if _before_sigmoid(output):
+        if output.shape[1:] != (2,):
+            raise InvalidArgument(
+                "the model ends in a Sigmoid, which scores each class by itself; "
+                "use binary_cross_entropy, with a target of 0 or 1 for each class"
+            )
+        # scikit-learn's two classes have mirrored weights, and this keeps them so.
+        wanted = one_hot(targets, 2) if are_labels else targets
+        return named_loss("binary_cross_entropy", output, wanted)
+    if are_labels:
+        return losses.cross_entropy(logits, targets, None, "mean", ignored_label=-100)
+    return losses.soft_cross_entropy(logits, permute(targets, order), None, "mean", 0)
+
+
+def _before_sigmoid(x: Node) -> Node | None:
+    """The z for which `x` is sigmoid(z), if the graph shows one."""
+    if isinstance(x.op, View | Reshape):
+        inner = _before_sigmoid(x.inputs[0])
+        return inner and Node(x.op, (inner,), x.shape)
+    if x.op == subtract and scalar_value(x.inputs[0]) == 1:
+        inner = _before_sigmoid(x.inputs[1])
+        return inner and -inner
+    return x.inputs[0] if x.op == sigmoid else None
+
+
+def _logarithm(x: Node) -> Node | None:
+    """Of probabilities, or None if `x` holds none. It stays finite where they round to 0."""
+    if logits := _before_sigmoid(x):
+        return -softplus(-logits)
+    if isinstance(x.op, Softmax):
+        return log_softmax(x.inputs[0], x.op.axes)
+    if isinstance(x.op, View | Reshape | Assemble):
+        inner = [found for piece in x.inputs if (found := _logarithm(piece))]
+        return Node(x.op, tuple(inner), x.shape) if len(inner) == len(x.inputs) else None
+    if x.op == divide and (numerator := _logarithm(x.inputs[0])):
+        return numerator - log(x.inputs[1])
+    return log(x) if _mixes_softmaxes(x) else None
+
+
+def _mixes_softmaxes(x: Node) -> bool:
+    """As the average of an ensemble does."""
+    if x.op in (add, multiply, divide) or isinstance(x.op, View | Reshape | Assemble | Reduce):
+        parts = [part for part in x.inputs if not isinstance(part.op, Constant)]
+        return bool(parts) and all(map(_mixes_softmaxes, parts))
+    return isinstance(x.op, Softmax)
