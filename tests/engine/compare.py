@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from firmstep._compiler.from_torch import TorchModel
-from firmstep._compiler.gradients import gradients
-from firmstep._compiler.graph import nodes_of
-from firmstep._compiler.simplify import evaluate, simplify
+import firmstep
+from firmstep._engine.inputs import Inputs
+from firmstep.lowlevel import lib
 
 
 class Probe(nn.Module):
@@ -50,10 +49,11 @@ def randomised(model):
     return model
 
 
-def _eager(model, batch, reference, keywords, training):
+def _eager(model, batch, keywords, reference, trained=None):
+    """The model's float64 copy after a pass, its loss, and its first other output."""
     model = copy.deepcopy(model).double()
-    if not training:
-        model.eval()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in trained if trained else parameter.requires_grad)
     batch = [x.double() if x.is_floating_point() else x.clone() for x in batch]
     if reference:
         output = model(*batch[:-1])
@@ -63,10 +63,11 @@ def _eager(model, batch, reference, keywords, training):
 
 
 def assert_close(actual, expected, what, tolerance, floor=0.0):
+    """To within `tolerance` of the largest expected value, or of `floor` if that is more."""
     expected = expected.detach().double().numpy()
     assert np.shape(actual) == expected.shape, what
-    scale = max(np.abs(expected[np.isfinite(expected)]).max(initial=0), floor)
-    np.testing.assert_allclose(actual, expected, 0, tolerance * scale, False, what)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=floor)
+    np.testing.assert_allclose(actual, expected, 0, tolerance * scale, err_msg=what)
 
 
 def assert_trains_like_torch(
@@ -74,44 +75,53 @@ def assert_trains_like_torch(
     batch,
     *,
     example=None,
+    keywords=None,
     reference=None,
     trained=None,
     any_rows=True,
     tolerance=2e-5,
     **options,
 ):
-    front = TorchModel(model, **options)
-    arrays = [x.numpy() for x in batch]
+    """Compares the loss, the gradients, the buffers and the evaluation, on all rows and on fewer.
+
+    `options` go to `firmstep.compile`. A named loss needs its `reference` in torch, and `train=` or
+    `freeze=` the names that are then `trained`. Without `any_rows`, only the whole batch is tried.
+    """
+    example = example or batch
     with assert_unchanged_by(model):
-        trace = front.trace([x.numpy() for x in example or batch])
-    if any_rows:
-        kinds = [
-            [(type(n.op), n.rank) for n in nodes_of([t.loss, t.evaluation_loss, t.prediction])]
-            for t in (trace, front.trace([x[:2] for x in arrays]))
+        named = dict(zip(keywords, example, strict=True)) if keywords else example
+        program = firmstep.compile(model, named, **options)
+    in_evaluation = copy.deepcopy(model).eval()
+    for rows in {len(batch[0]), 3, 1} if any_rows else {len(batch[0])}:
+        some = [x[:rows] for x in batch]
+        arena = np.full(program.plan.nbytes // 4 + 16, np.nan, np.float32)
+        module = program.session(arena=arena).module
+
+        _, loss, output = _eager(in_evaluation, some, keywords, reference)
+        assert_close(module.evaluate(*some), loss, "the evaluation's loss", tolerance, 1)
+        used = [
+            some[number] for number in Inputs(program.image, lib.FSTEP_PREDICTION, True).numbers
         ]
-        assert kinds[0] == kinds[1]
-    leaves = {n.op: x.astype(float) for n, x in zip(trace.inputs, arrays, strict=True)}
-    loss = simplify({"": trace.loss})[""]
-    found = gradients(loss)
-    got = evaluate({"": loss, **found, **trace.updates}, leaves)
-    keywords = options.get("keywords")
-    eager, loss, _ = _eager(model, batch, reference, keywords, True)
-    loss.backward()
-    assert_close(got[""], loss, "loss", tolerance, 1)
-    expected = {n: p.grad for n, p in eager.named_parameters() if p.grad is not None}
-    expected = {n: expected[n] for n in trained or expected}
-    floor = 0.05 * max(g.abs().max().item() for g in expected.values())
-    assert found.keys() <= expected.keys()
-    for name, g in expected.items():
-        assert_close(got.get(name, np.zeros(g.shape)), g, name, tolerance, floor)
-    for name, buffer in eager.named_buffers():
-        own = model.get_buffer(name).numpy()
-        own = own + trace.counts[name] if name in trace.counts else got.get(name, own)
-        assert_close(own, buffer, name, tolerance)
-    got = evaluate({"loss": trace.evaluation_loss, "output": trace.prediction}, leaves)
-    _, loss, output = _eager(model, batch, reference, keywords, False)
-    assert_close(got["loss"], loss, "evaluation loss", tolerance, 1)
-    assert_close(got["output"], output, "prediction", tolerance, 0.05)
+        assert_close(module.predict(*used), output, "the prediction", tolerance, 0.05)
+
+        try:
+            eager, loss, _ = _eager(model, some, keywords, reference, trained)
+        except ValueError:  # batch norm
+            assert rows == 1
+            continue
+        loss.backward()
+        expected = {name: p.grad for name, p in eager.named_parameters() if p.grad is not None}
+        if not all(x.isfinite().all() for x in (loss, *expected.values())):
+            assert rows == 1  # as in a variance over the rows
+            continue
+        actual, gradients = module.forward_backward(*some)
+        assert_close(actual, loss, "the loss", tolerance, 1)
+        assert gradients.keys() <= expected.keys()
+        floor = 0.05 * max(g.abs().max().item() for g in expected.values())
+        for name, g in expected.items():
+            assert_close(gradients.get(name, np.zeros(g.shape)), g, name, tolerance, floor)
+        for name, buffer in eager.named_buffers():
+            assert_close(module.buffers.get(name, model.get_buffer(name)), buffer, name, tolerance)
 
 
 @contextmanager

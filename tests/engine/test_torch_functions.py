@@ -45,7 +45,7 @@ ELEMENTWISE = {
     "remainders": lambda x: (x % 1.5, x % -1.5, x.fmod(1.5), x * 9 % (x.abs() + 2.1)),
     "three operands": lambda x: (x.addcmul(x, x, value=2), x.addcdiv(x, positive(x), value=3)),
     "lerp": lambda x: (x.lerp(other(x), 0.3), x.lerp(other(x), x.sigmoid())),
-    "whole powers": lambda x: (x**0, x**1, x**2, x**3, x**6 / 1e3, positive(x) ** -2, x.square()),
+    "whole powers": lambda x: (x**1, x**0, x**2, x**3, x**6 / 1e3, positive(x) ** -2, x.square()),
     "other powers": lambda x: [positive(x) ** p for p in (0.5, -0.5, 1.5, -0.3)],
     "powers of zero": lambda x: x.abs() ** 2.5,
     "tensor exponents": lambda x: (2**x, positive(x) ** x.sin(), x ** torch.arange(6.0).fmod(4)),
@@ -104,7 +104,7 @@ ELEMENTWISE = {
     "hardsigmoid": F.hardsigmoid,
     "hardswish": F.hardswish,
     "shrinking": lambda x: (F.hardshrink(x), F.softshrink(x, 1), F.tanhshrink(x)),
-    "elu": lambda x: (F.elu(x, 0.7), F.selu(x), F.celu(x, 2), F.elu(x * 40), F.elu(x, -1)),
+    "elu": lambda x: (F.elu(x, 0.7), F.selu(x), F.celu(x, 2), F.elu(x * 40) / 40, F.elu(x, -1)),
     "softplus": lambda x: (F.softplus(x), F.softplus(x, 2, 4), F.softplus(x * 40)),
     "logsigmoid": lambda x: (F.logsigmoid(x), F.logsigmoid(x * 40)),
     "gelu": lambda x: (F.gelu(x), F.gelu(x, approximate="tanh"), F.gelu(x * 40)),
@@ -329,7 +329,7 @@ ACROSS_ROWS = {
     "a row": lambda x: x * x[0],
     "the batch rolled": lambda x: x.roll(7) * x.flip(0),
     "similarities": lambda x: x[:, 0] @ x[:, 1].T,
-    "batches joined": lambda x: torch.cat([x, x * x]).softmax(0),
+    "batches joined": lambda x: torch.cat([x, x * x]).softmax(0).square(),
     "the largest of all": lambda x: x * x.argmax() + x.max(0).values,
 }
 

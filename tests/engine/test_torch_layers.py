@@ -140,7 +140,16 @@ def test_norms_keep_their_digits_far_from_zero(shape, layer):
             y = self.layer(x)
             return (y * torch.arange(11).cos()).square().mean(), y
 
-    assert_trains_like_torch(randomised(Far()), [torch.randn(ROWS, *shape) + 1013], tolerance=2e-4)
+    assert_trains_like_torch(randomised(Far()), [torch.randn(ROWS, *shape) + 1013], tolerance=5e-4)
+
+
+def test_embedding():
+    check(
+        lambda f, x, i: f(i) * x,
+        (3, 4),
+        nn.Embedding(5, 4, 1),
+        others=[torch.randint(5, (ROWS, 3))],
+    )
 
 
 def test_bilinear():

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional as F
 
 from ..._base.errors import InvalidArgument
@@ -83,9 +84,10 @@ class TorchModel:
         )
 
     def own_loss(self, batch: Sequence[Array], training: bool) -> float | None:
-        with Loan(self._model, self._weights, training), torch.no_grad():
+        saving_nothing = saved_tensors_hooks(lambda _: None, torch.as_tensor)
+        with Loan(self._model, self._weights, training), torch.enable_grad(), saving_nothing:
             try:
-                return float(self._forward(_tensors(batch))[0])
+                return self._forward(_tensors(batch))[0].item()
             except Exception:
                 return None
 

@@ -124,7 +124,7 @@ class Tracer(TorchDispatchMode):
         nodes = {id(tensor): memory.read(tensor) for tensor in given} if live else {}
         result = op.func(*args, **kwargs)
         outputs = tensors_in(result)
-        if not op.reads_values and op.name.startswith(("empty", "new_empty")):
+        if op.name.startswith(("empty", "new_empty")):
             result.zero_()  # so that compiling twice gives the same program
         if not targets and (op.changes_shape or any(_alias(a, b) for a in outputs for b in given)):
             self._add_views(op, args, kwargs, outputs)
