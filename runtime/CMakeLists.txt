@@ -4,7 +4,9 @@ project(firmstep LANGUAGES C)
 
 include(GNUInstallDirs)
 
-option(FIRMSTEP_HOST "Build the parts that need POSIX" ${UNIX})
+if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/host) # a model's C folder comes without it
+    option(FIRMSTEP_HOST "Build the parts that need POSIX" ${UNIX})
+endif()
 option(FIRMSTEP_INSTALL "Add firmstep to the install target" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

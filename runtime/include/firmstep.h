@@ -42,6 +42,8 @@ typedef enum fstep_reason {
     FSTEP_STEP_PENDING = 0x0200,
     FSTEP_NO_STEP_PENDING,
     FSTEP_HALF_LOADED,
+    FSTEP_BATCHES_PENDING,
+    FSTEP_PREDICTS_ONLY,
 
     FSTEP_NULL_ARGUMENT = 0x1200,
     FSTEP_BAD_BACKEND,
@@ -77,9 +79,11 @@ typedef enum fstep_reason {
     FSTEP_BAD_ROWS,
     FSTEP_BAD_INDEX,
     FSTEP_INEXACT_INPUT,
+    FSTEP_OUTSIDE_SUM,
 
     FSTEP_NO_CHECKPOINT = 0x2000,
     FSTEP_NO_ROUTINE,
+    FSTEP_NOT_LINKED,
 
     FSTEP_ARENA_TOO_SMALL = 0x2100,
 
@@ -319,6 +323,20 @@ fstep_status fstep_check_gradients(fstep_optimizer *optimizer, const fstep_tenso
 
 float fstep_clip_factor(double max_grad_norm, double sum_of_squares);
 
+/* The gradients of several batches, added up: one parameter's after another's, each in the memory
+ * order of its parameter. `values` may come from fstep_reserve_sums, and need not be cleared. */
+typedef struct fstep_sum {
+    float *values;
+    size_t count;
+    size_t batches; /* set it to zero to start afresh */
+} fstep_sum;
+
+/* Checks what fstep_check_gradients does. Bad numbers are left for the step to refuse. */
+fstep_status fstep_add_to_sum(fstep_optimizer *optimizer, fstep_sum *sum,
+                              const fstep_tensor *gradients, size_t count, fstep_error *error);
+/* Leaves the mean in `values`, to step with. The next batch starts a new sum. */
+void fstep_take_mean(fstep_sum *sum);
+
 /* Must call task(argument, i) once for each i below `count`, on any threads, and then return.
  * Only large steps use it. It is fastest if a thread gets the same stretch of tasks every time. */
 typedef void (*fstep_task)(void *argument, size_t index);
@@ -424,7 +442,8 @@ typedef struct fstep_contents {
     size_t frozen_count;
     const fstep_property *properties;
     size_t property_count;
-    bool weights_only; /* leaves out the moments, step counts and settings */
+    bool weights_only;  /* leaves out the moments, step counts and settings */
+    bool keep_settings; /* a load leaves the optimizer's hyperparameters and clipping as they are */
 } fstep_contents;
 
 /* Writes from the medium's origin on, and syncs. This alone is not safe against power loss: use a
@@ -449,6 +468,8 @@ fstep_status fstep_store_save(const fstep_optimizer *optimizer, const fstep_cont
                               const fstep_medium *store, fstep_error *error);
 fstep_status fstep_store_load(fstep_optimizer *optimizer, const fstep_contents *contents,
                               const fstep_medium *store, fstep_error *error);
+/* Wipes both halves. Whenever power fails, the store yields its newest checkpoint or none. */
+fstep_status fstep_store_reset(const fstep_medium *store, fstep_error *error);
 
 /* ---- Checkpoints without an optimizer, for tools ------------------------------------------- */
 

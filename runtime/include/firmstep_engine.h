@@ -24,6 +24,15 @@ fstep_status fstep_open_program(const void *data, size_t size, const fstep_progr
 const fstep_program_tensor *fstep_get_program_tensor(const fstep_program *program, size_t index);
 const char *fstep_get_program_text(const fstep_program *program, uint32_t offset);
 
+/* What a program asks of the runtime: a bit for each kernel, function, dtype and region in it.
+ * A build leaves out what src/engine/linked.h does not list, and refuses a program that needs it.
+ */
+typedef struct fstep_needs {
+    uint32_t kernels, functions, dtypes, regions;
+} fstep_needs;
+
+fstep_needs fstep_get_needs(const fstep_program *program);
+
 /* ---- Engines ------------------------------------------------------------------------------- */
 
 typedef struct fstep_engine fstep_engine;
@@ -34,6 +43,18 @@ size_t fstep_engine_bytes(const fstep_program *program);
 /* The engine lives in `arena`, and starts from the weights in the program. */
 fstep_status fstep_create_engine(const fstep_program *program, fstep_backend backend, void *arena,
                                  size_t size, fstep_engine **engine, fstep_error *error);
+
+/* An engine, and in the rest of the same arena an optimizer for all of its weights. */
+fstep_status fstep_create_trainer(const fstep_program *program, const fstep_config *config,
+                                  const fstep_hyper *hyper, void *arena, size_t size,
+                                  fstep_engine **engine, fstep_optimizer **optimizer,
+                                  fstep_error *error);
+
+/* An engine that can only load weights and predict, in a smaller arena. */
+size_t fstep_predictor_bytes(const fstep_program *program);
+fstep_status fstep_create_predictor(const fstep_program *program, fstep_backend backend,
+                                    void *arena, size_t size, fstep_engine **engine,
+                                    fstep_error *error);
 
 /* `threads` is how many tasks `parallel_for` runs at once. No result depends on it. */
 void fstep_set_engine_threads(fstep_engine *engine, fstep_parallel_for parallel_for, void *context,
@@ -73,7 +94,47 @@ typedef struct fstep_bad_index {
 
 fstep_bad_index fstep_get_bad_index(const fstep_engine *engine);
 
+/* ---- Several batches to a step ------------------------------------------------------------- */
+
+/* Adds a batch's gradients to a sum in the optimizer's arena, and moves the buffers and counters
+ * on. A batch that is refused changes nothing, and those before it stay pending. The optimizer must
+ * hold the engine's weights first and in their order, as one from fstep_create_trainer does. */
+fstep_status fstep_accumulate(fstep_engine *engine, fstep_optimizer *optimizer,
+                              const void *const *inputs, size_t rows, float *loss,
+                              fstep_error *error);
+
+/* Steps with the mean of the pending batches, if there are any. A refusal discards them. */
+fstep_status fstep_flush(fstep_engine *engine, fstep_optimizer *optimizer, fstep_report *report,
+                         fstep_error *error);
+
+/* Drops the pending batches, and puts the buffers and counters back as they were before them. */
+void fstep_discard(fstep_engine *engine);
+
+/* Its `batches` are the pending ones. */
+fstep_sum *fstep_get_engine_sum(fstep_engine *engine);
+
+/* ---- Checkpoints --------------------------------------------------------------------------- */
+
+/* fstep_store_save and fstep_store_load, with the buffers and counters. `properties` are your own,
+ * if any. A save is refused while batches are pending, and a load drops them. */
+fstep_status fstep_save_engine(fstep_engine *engine, const fstep_optimizer *optimizer,
+                               const fstep_property *properties, size_t count,
+                               const fstep_medium *store, fstep_error *error);
+
+/* The optimizer keeps its own hyperparameters and clipping. It may be NULL, as for a predictor. */
+fstep_status fstep_load_engine(fstep_engine *engine, fstep_optimizer *optimizer,
+                               const fstep_property *properties, size_t count,
+                               const fstep_medium *store, fstep_error *error);
+
 /* cdef: end */
+
+/* What fstep_engine_bytes and fstep_predictor_bytes give, for the header of a C folder. `tensors`
+ * and `axes` count those of the weights, buffers and counters. It may change. */
+#define FSTEP_ENGINE_BYTES(state_bytes, work_floats, tensors, axes)                                \
+    (FSTEP_LINE - 1 + FSTEP_ROUND_UP(state_bytes, FSTEP_LINE) +                                    \
+     FSTEP_ROUND_UP(4ULL * (work_floats), 8) + FSTEP_ENGINE_RECORD_BYTES(tensors, axes))
+#define FSTEP_ENGINE_RECORD_BYTES(tensors, axes)                                                   \
+    (sizeof(size_t) * (20 + 6 * (tensors) + 2 * (axes)))
 
 #ifdef __cplusplus
 }

@@ -1,11 +1,12 @@
 """Where every byte of a program's arena goes."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._base.sizes import format_size
-from .._optimizer.plan import Plan, plan
+from .._optimizer.plan import Plan, plan, sum_bytes
 from ..lowlevel import lib
 from .image import Image
 
@@ -14,6 +15,21 @@ def optimizer_plan(weights: Mapping[str, Any], settings: Mapping[str, Any]) -> P
     """`settings` are those of `firmstep.plan`, with the algorithm as "optimizer"."""
     others = {key: value for key, value in settings.items() if key != "optimizer"}
     return plan(weights, settings["optimizer"], **others)
+
+
+def optimizer_plan_of(image: Image, settings: Mapping[str, Any]) -> Plan:
+    """Behind a sum of gradients lies a copy of the buffers, to undo a step that is refused."""
+    need = optimizer_plan({t.name: t.sizes for t in image.with_role("weight")}, settings)
+    if not need.accumulation_bytes:
+        return need
+    sums = sum_bytes(floats_to_accumulate(image))
+    nbytes = need.nbytes - need.accumulation_bytes + sums
+    return replace(need, nbytes=nbytes, accumulation_bytes=sums)
+
+
+def floats_to_accumulate(image: Image) -> int:
+    state = image.with_role("weight", "buffer", "counter")
+    return sum(math.prod(tensor.sizes) * tensor.dtype.itemsize for tensor in state) // 4
 
 
 @dataclass(frozen=True)
@@ -38,8 +54,7 @@ def _table(rows: Mapping[str, int]) -> list[str]:
 
 
 def plan_of(image: Image) -> ProgramPlan:
-    weights = {tensor.name: tensor.sizes for tensor in image.with_role("weight")}
-    optimizer = optimizer_plan(weights, image.notes["settings"])
+    optimizer = optimizer_plan_of(image, image.notes["settings"])
     engine = lib.fstep_engine_bytes(image.header)
     work = 4 * max(routine.work_size for routine in image.header.routines)
     parts = {

@@ -14,7 +14,7 @@ from .._optimizer.algorithms import SGD, Adam, AdamW
 from ..lowlevel import lib
 from .image import Image
 from .module import Module
-from .plan import ProgramPlan, optimizer_plan, plan_of
+from .plan import ProgramPlan, optimizer_plan_of, plan_of
 from .session import ProgramSession
 
 _OPTIMIZERS = {kind.algorithm: kind for kind in (Adam, AdamW, SGD)}
@@ -34,6 +34,15 @@ class Program:
     def save(self, path: FilePath) -> None:
         """Writes one .fprog file. Whenever power fails, `path` is the whole old file or the new."""
         self.image.write(path, self.image.section("state"))
+
+    def save_c_folder(self, path: FilePath, **settings: Any) -> None:
+        """Writes a folder of C that builds by itself: this program, and the runtime that it needs.
+
+        `settings` are those of `session`, and the device then trains as that session would.
+        """
+        from .c_folder import write_c_folder
+
+        write_c_folder(self.session(threads=1, **settings), self.image, path)
 
     def session(
         self,
@@ -57,8 +66,7 @@ class Program:
         if settings.get("optimizer", compiled["optimizer"]) != compiled["optimizer"]:
             compiled = {k: v for k, v in compiled.items() if k in ("state_dtype", "accumulate")}
         settings = compiled | settings
-        weights = {tensor.name: tensor.sizes for tensor in image.with_role("weight")}
-        need = optimizer_plan(weights, {k: v for k, v in settings.items() if k in _SIZING})
+        need = optimizer_plan_of(image, {k: v for k, v in settings.items() if k in _SIZING})
         engine_bytes = lib.fstep_engine_bytes(image.header)
         cap = image.notes.get("budget") if budget is None else parse_budget(budget)
         whole = _arena_for(engine_bytes + need.nbytes, cap, arena)

@@ -1,6 +1,7 @@
 """How much memory an optimizer needs, from shapes alone."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -126,6 +127,18 @@ def plan(
 def sum_bytes(weights: int) -> int:
     """What fstep_reserve_sums takes from the arena."""
     return -(-4 * weights // 64) * 64
+
+
+def c_terms(
+    shapes: dict[str, tuple[int, ...]], groups: int, moments: int, state_dtype: str
+) -> list[str]:
+    """The arena's size as a sum of firmstep.h's macros, which is exact on any target."""
+    alike = Counter((len(s), len(name.encode()), math.prod(s)) for name, s in shapes.items())
+    dtype = f"FSTEP_{state_dtype.upper()}"
+    return [f"FSTEP_FIXED_BYTES({groups})"] + [
+        f"{count} * FSTEP_TENSOR_BYTES({rank}, {length}, {weights}, {moments}, {dtype})"
+        for (rank, length, weights), count in alike.items()
+    ]
 
 
 def choices(need: Plan) -> dict[str, int]:

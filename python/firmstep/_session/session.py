@@ -89,13 +89,16 @@ class Session:
         trained = self.optimizer.params
         self._sizes = {name: value.nbytes for name, value in self._check_parameters().items()}
         if self.accumulate > 1:
-            self._sum = Accumulator(self._handle)
+            self._sum = self._new_sum()
         self._frozen = self._sizes.keys() - trained.keys()
         self._trained = len(trained)
         fixed = getattr(self.module, "gradients", None)
         self._fixed = None if isinstance(fixed, list) else fixed
         self._binding: object = ()  # equals no binding of the optimizer's
         self._bound_ids: list[int] | None = None
+
+    def _new_sum(self) -> Accumulator:
+        return Accumulator(self._handle)
 
     def train_step(self, *batch: Any) -> float:
         """Runs a batch forward and backward, steps if one is due, and returns the batch's loss."""

@@ -1,9 +1,6 @@
 """Writes a plan as a C header. The target's compiler does the sum, with its own pointer size."""
 
-import math
-from collections import Counter
-
-from .._optimizer.plan import Plan
+from .._optimizer.plan import Plan, c_terms
 
 _HEADER = """\
 /* Written by `firmstep plan --c-header`.
@@ -33,12 +30,7 @@ def c_header(
     need: Plan, shapes: dict[str, tuple[int, ...]], groups: int, moments: int, budget: int | None
 ) -> str:
     """No text from the model gets into the header: of a name, only the length matters."""
-    alike = Counter((len(s), len(name.encode()), math.prod(s)) for name, s in shapes.items())
-    dtype = f"FSTEP_{need.state_dtype.upper()}"
-    terms = [f"FSTEP_FIXED_BYTES({groups})"] + [
-        f"{count} * FSTEP_TENSOR_BYTES({rank}, {length}, {weights}, {moments}, {dtype})"
-        for (rank, length, weights), count in alike.items()
-    ]
+    terms = c_terms(shapes, groups, moments, need.state_dtype)
     assertion = f'FIRMSTEP_ARENA_BYTES <= {budget}, "the optimizer needs more than its budget"'
     return _HEADER.format(
         title=str(need).partition("\n")[0],

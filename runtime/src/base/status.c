@@ -45,6 +45,8 @@ static const char *const of_state[] = {
     [ROW(FSTEP_STEP_PENDING)] = "commit or abort the prepared step first",
     [ROW(FSTEP_NO_STEP_PENDING)] = "no step is prepared",
     [ROW(FSTEP_HALF_LOADED)] = "a load failed midway; load again",
+    [ROW(FSTEP_BATCHES_PENDING)] = "has batches pending; step with them or discard them first",
+    [ROW(FSTEP_PREDICTS_ONLY)] = "was created only to predict",
 };
 
 static const char *const of_arguments[] = {
@@ -84,10 +86,12 @@ static const char *const of_arguments[] = {
     [ROW(FSTEP_BAD_ROWS)] = "has more rows or fewer than the program takes",
     [ROW(FSTEP_BAD_INDEX)] = "got a label or an index that is out of range",
     [ROW(FSTEP_INEXACT_INPUT)] = "holds a whole number beyond 2^24, which float32 cannot hold",
+    [ROW(FSTEP_OUTSIDE_SUM)] = "has no place in the sum of gradients",
 };
 
 static const char *const of_absence[] = {
     [ROW(FSTEP_NO_ROUTINE)] = "has nothing to predict: the model gives only its loss",
+    [ROW(FSTEP_NOT_LINKED)] = "needs a kernel that this build leaves out",
     [ROW(FSTEP_NO_CHECKPOINT)] = "holds no checkpoint",
 };
 

@@ -28,6 +28,12 @@ static FSTEP_NOINLINE fstep_status load_settings(fstep_loader *load, fstep_group
     if (hyper->amsgrad != group->hyper.amsgrad) {
         return differs(load, "amsgrad");
     }
+    if (load->contents->keep_settings) {
+        /* A rate that was set by hand still holds, unless the settings now call for another. */
+        record->has_lr &= fstep_scheduled_lr(hyper, record->step) ==
+                          fstep_scheduled_lr(&group->hyper, record->step);
+        *hyper = group->hyper;
+    }
     load->moment_count = algorithm->moment_count(hyper);
     if (load->applying) {
         group->hyper = *hyper;
@@ -229,7 +235,8 @@ fstep_status fstep_load_records(fstep_loader *load, fstep_load_walk *walk, void 
     FSTEP_TRY(walk_once(load, walk, origin));
     optimizer->torn_weights = false;
     optimizer->torn_state &= load->weights_only;
-    if (!load->weights_only && load->summary->max_grad_norm >= 0) {
+    if (!load->weights_only && !load->contents->keep_settings &&
+        load->summary->max_grad_norm >= 0) {
         optimizer->config.max_grad_norm = load->summary->max_grad_norm;
     }
     return FSTEP_OK;

@@ -106,3 +106,36 @@ fstep_status fstep_store_save(const fstep_optimizer *optimizer, const fstep_cont
     FSTEP_TRY(fstep_save_to(&target, optimizer, contents, error));
     return fstep_refuse_file(error, verify_and_seal(&store));
 }
+
+/* ---- Resetting ----------------------------------------------------------------------------- */
+
+static bool wipe_half(fstep_store *store, bool which) {
+    const fstep_medium *half = &store->medium;
+    if (half->erase) {
+        return clear_half(store, which, SIZE_MAX);
+    }
+    fstep_choose_half(store, which);
+    const size_t page = fstep_unit(half->write_size), most = half->buffer_size / page * page;
+    __builtin_memset(half->buffer, 0xFF, most);
+    for (size_t at = 0; at < half_bytes(store); at += most) {
+        const size_t size = fstep_min(most, half_bytes(store) - at);
+        if (!half->write(half->context, half->origin + at, half->buffer, size)) {
+            return false;
+        }
+    }
+    return fstep_sync(half);
+}
+
+/* The older half goes first, so that it never comes back. The newer loses its seal before its data,
+ * since a seal without a checkpoint would read as damage. */
+fstep_status fstep_store_reset(const fstep_medium *medium, fstep_error *error) {
+    fstep_store store;
+    FSTEP_TRY(fstep_check_medium(medium, true, error));
+    FSTEP_TRY(lay_out(&store, medium, error));
+    if (!fstep_survey(&store)) {
+        return fstep_fail(error, FSTEP_READ_FAILED, FSTEP_THE_STORE);
+    }
+    const bool done = wipe_half(&store, !store.newest) && clear_half(&store, store.newest, 0) &&
+                      wipe_half(&store, store.newest);
+    return done ? FSTEP_OK : fstep_fail(error, FSTEP_WRITE_FAILED, FSTEP_THE_STORE);
+}

@@ -19,8 +19,10 @@ struct fstep_engine {
     fstep_kernel *const *kernels;
     unsigned char *state;
     float *work;
-    fstep_tensor *gradients; /* as the optimizer takes them */
-    size_t weight_count;
+    fstep_tensor *tensors; /* the gradients, and then the buffers and counters */
+    size_t weight_count, tensor_count;
+    fstep_sum sum; /* followed by a copy of the buffers and counters from before its first batch */
+    bool predicts_only, half_loaded;
     fstep_fault fault;
     fstep_threads threads;
     size_t thread_count;
@@ -48,6 +50,9 @@ typedef struct fstep_slice {
 
 /* Divides, rounding up. */
 static inline size_t fstep_parts(size_t whole, size_t part) { return (whole - 1) / part + 1; }
+
+/* engine.c: fills in `tensors`, with the weights themselves unless `gradients`. */
+void fstep_describe_tensors(fstep_engine *engine, bool gradients);
 
 /* run.c */
 void fstep_run_instruction(const fstep_job *job, const fstep_instruction *instruction,

@@ -107,6 +107,12 @@ static bool is_sound(const fstep_program *program) {
     return true;
 }
 
+static bool is_linked(const fstep_program *program) {
+    const fstep_needs needs = fstep_get_needs(program);
+    return !((needs.kernels & ~FSTEP_LINKED_KERNELS) | (needs.functions & ~FSTEP_LINKED_FUNCTIONS) |
+             (needs.dtypes & ~FSTEP_LINKED_DTYPES) | (needs.regions & ~FSTEP_LINKED_REGIONS));
+}
+
 static fstep_reason program_fault(const fstep_program *program, size_t size) {
     static const uint8_t magic[] = {0x89, 'F', 'P', 'R', 'O', 'G', '\r', '\n'};
     for (size_t i = 0; i < sizeof magic; ++i) {
@@ -129,7 +135,10 @@ static fstep_reason program_fault(const fstep_program *program, size_t size) {
                                        program->size - unchecked)) {
         return FSTEP_BAD_CHECKSUM;
     }
-    return is_sound(program) ? FSTEP_SOUND : FSTEP_UNSOUND_PROGRAM;
+    if (!is_sound(program)) {
+        return FSTEP_UNSOUND_PROGRAM;
+    }
+    return is_linked(program) ? FSTEP_SOUND : FSTEP_NOT_LINKED;
 }
 
 fstep_status fstep_open_program(const void *data, size_t size, const fstep_program **program,

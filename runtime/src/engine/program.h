@@ -4,10 +4,14 @@
 
 #include "../base/base.h"
 #include "firmstep_engine.h"
+#include "linked.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "the engine reads programs in place, and they are little-endian"
 #endif
+
+/* A constant, such as FSTEP_LINKS(DTYPES, FSTEP_INT8), so the code behind a 0 drops out. */
+#define FSTEP_LINKS(kind, number) (FSTEP_LINKED_##kind >> (number) & 1)
 
 static inline const void *fstep_section_start(const fstep_program *program, fstep_section section) {
     return (const char *)program + section.offset;

@@ -112,6 +112,10 @@ fstep_status fstep_run_routine(fstep_engine *engine, fstep_routine_kind kind,
     if (!engine || !inputs) {
         return fstep_fail(error, FSTEP_NULL_ARGUMENT, engine ? "inputs" : "engine");
     }
+    if (engine->half_loaded || (engine->predicts_only && kind != FSTEP_PREDICTION)) {
+        return engine->half_loaded ? fstep_fail(error, FSTEP_HALF_LOADED, NULL)
+                                   : fstep_fail(error, FSTEP_PREDICTS_ONLY, "the engine");
+    }
     const fstep_program *program = engine->program;
     const fstep_routine *routine = &program->routines[kind];
     FSTEP_TRY(check_batch(program, routine, inputs, rows, error));

@@ -2,6 +2,8 @@
  * the gradients nothing has changed, and after that nothing can fail. */
 #include "engine.h"
 
+#include "../optimizer/optimizer.h"
+
 static bool all_finite(const float *values, size_t count) {
     bool finite = true;
     for (size_t i = 0; i < count; ++i) {
@@ -49,15 +51,22 @@ static fstep_status find_loss(fstep_engine *engine, fstep_routine_kind kind,
     return FSTEP_OK;
 }
 
+/* The engine's part of a step. */
+static fstep_status find_updates(fstep_engine *engine, const void *const *inputs, size_t rows,
+                                 float *loss, fstep_error *error) {
+    FSTEP_TRY(find_loss(engine, FSTEP_TRAINING, inputs, rows, loss, error));
+    const char *culprit = find_bad_result(engine, *loss);
+    return culprit ? fstep_fail(error, FSTEP_NONFINITE_GRADIENT, culprit) : FSTEP_OK;
+}
+
 fstep_status fstep_train(fstep_engine *engine, fstep_optimizer *optimizer,
                          const void *const *inputs, size_t rows, float *loss, fstep_report *report,
                          fstep_error *error) {
-    FSTEP_TRY(find_loss(engine, FSTEP_TRAINING, inputs, rows, loss, error));
-    const char *culprit = find_bad_result(engine, *loss);
-    if (culprit) {
-        return fstep_fail(error, FSTEP_NONFINITE_GRADIENT, culprit);
+    if (engine && engine->sum.batches) {
+        return fstep_fail(error, FSTEP_BATCHES_PENDING, "the engine");
     }
-    FSTEP_TRY(fstep_step(optimizer, engine->gradients, engine->weight_count, report, error));
+    FSTEP_TRY(find_updates(engine, inputs, rows, loss, error));
+    FSTEP_TRY(fstep_step(optimizer, engine->tensors, engine->weight_count, report, error));
     update_buffers(engine);
     return FSTEP_OK;
 }
@@ -83,3 +92,96 @@ fstep_status fstep_predict(fstep_engine *engine, const void *const *inputs, size
     }
     return fstep_run_routine(engine, FSTEP_PREDICTION, inputs, rows, output, error);
 }
+
+/* ---- Several batches to a step ------------------------------------------------------------- */
+
+/* Each batch must see the statistics and the noise that the one before it left, so these move on at
+ * once. A copy behind the sum is what makes the step all or nothing. */
+typedef enum copy_action {
+    MEASURE,
+    KEEP,
+    RESTORE
+} copy_action;
+
+/* Gives the size of the copy, in floats. */
+static size_t copy_buffers(const fstep_engine *engine, copy_action action) {
+    size_t floats = 0;
+    const fstep_program_tensor *tensor;
+    for (size_t index = 0; (tensor = fstep_get_program_tensor(engine->program, index)); ++index) {
+        if (tensor->role < FSTEP_ROLE_BUFFER) {
+            continue;
+        }
+        const size_t bytes = fstep_tensor_elements(tensor, 1) * fstep_element_bytes(tensor->dtype);
+        if (action != MEASURE) {
+            void *live = fstep_get_engine_values(engine, tensor);
+            void *copy = engine->sum.values + engine->sum.count + floats;
+            __builtin_memcpy(action == KEEP ? copy : live, action == KEEP ? live : copy, bytes);
+        }
+        floats = fstep_add(floats, bytes / sizeof(float));
+    }
+    return floats;
+}
+
+static fstep_status reserve_sum(fstep_engine *engine, fstep_optimizer *optimizer,
+                                fstep_error *error) {
+    FSTEP_TRY(fstep_check_idle(optimizer, error));
+    size_t count = 0;
+    const fstep_slot *slot = optimizer->slots;
+    for (size_t i = 0; i < engine->weight_count; ++i, slot = slot->next) {
+        const fstep_tensor *gradient = &engine->tensors[i];
+        if (!slot || slot != fstep_find_slot(optimizer, gradient->name)) {
+            return fstep_fail(error, FSTEP_OUTSIDE_SUM, gradient->name);
+        }
+        count += fstep_element_count(gradient);
+    }
+    engine->sum.count = count;
+    count = fstep_add(count, copy_buffers(engine, MEASURE));
+    return fstep_reserve_sums(optimizer, count, &engine->sum.values, error);
+}
+
+fstep_status fstep_accumulate(fstep_engine *engine, fstep_optimizer *optimizer,
+                              const void *const *inputs, size_t rows, float *loss,
+                              fstep_error *error) {
+    FSTEP_TRY(find_updates(engine, inputs, rows, loss, error));
+    const char *culprit = find_bad_update(engine, FSTEP_ROLE_WEIGHT);
+    if (culprit) {
+        return fstep_fail(error, FSTEP_NONFINITE_GRADIENT, culprit);
+    }
+    if (!engine->sum.batches) {
+        FSTEP_TRY(reserve_sum(engine, optimizer, error));
+        copy_buffers(engine, KEEP);
+    }
+    FSTEP_TRY(
+        fstep_add_to_sum(optimizer, &engine->sum, engine->tensors, engine->weight_count, error));
+    update_buffers(engine);
+    return FSTEP_OK;
+}
+
+fstep_status fstep_flush(fstep_engine *engine, fstep_optimizer *optimizer, fstep_report *report,
+                         fstep_error *error) {
+    if (!engine || !engine->sum.batches) {
+        return engine ? FSTEP_OK : fstep_fail(error, FSTEP_NULL_ARGUMENT, "engine");
+    }
+    fstep_take_mean(&engine->sum);
+    float *mean = engine->sum.values;
+    for (size_t i = 0; i < engine->weight_count; ++i) {
+        const size_t count = fstep_element_count(&engine->tensors[i]);
+        __builtin_memcpy(engine->tensors[i].data, mean, count * sizeof *mean);
+        mean += count;
+    }
+    const fstep_status status =
+        fstep_step(optimizer, engine->tensors, engine->weight_count, report, error);
+    if (status != FSTEP_OK) {
+        copy_buffers(engine, RESTORE);
+    }
+    return status;
+}
+
+void fstep_discard(fstep_engine *engine) {
+    if (engine->sum.batches) {
+        copy_buffers(engine, RESTORE);
+        engine->sum.batches = 0;
+    }
+}
+
+fstep_sum *fstep_get_engine_sum(fstep_engine *engine) { return &engine->sum; }

@@ -12,8 +12,10 @@
 #include "pick.inc"
 #include "product.inc"
 
+#define KERNEL(kind, name)                                                                         \
+    [FSTEP_KERNEL_##kind] = FSTEP_LINKS(KERNELS, FSTEP_KERNEL_##kind) ? name : NULL
+
 fstep_kernel *const NAME(engine_kernels)[FSTEP_KERNELS] = {
-    [FSTEP_KERNEL_MAP] = map,   [FSTEP_KERNEL_PRODUCT] = product,
-    [FSTEP_KERNEL_TAKE] = take, [FSTEP_KERNEL_SCATTER] = scatter,
-    [FSTEP_KERNEL_PICK] = pick, [FSTEP_KERNEL_UNPICK] = unpick,
+    KERNEL(MAP, map),         KERNEL(PRODUCT, product), KERNEL(TAKE, take),
+    KERNEL(SCATTER, scatter), KERNEL(PICK, pick),       KERNEL(UNPICK, unpick),
 };

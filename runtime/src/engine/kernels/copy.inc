@@ -29,26 +29,34 @@ TARGET static void make_noise(float *to, ptrdiff_t to_stride, uint32_t stream, u
     }
 }
 
+FSTEP_INLINE bool is_noise(const fstep_operand *operand) {
+    return FSTEP_LINKS(REGIONS, FSTEP_REGION_NOISE) && operand->region == FSTEP_REGION_NOISE;
+}
+
+#define HOLDS(dtype, kind) (FSTEP_LINKS(DTYPES, kind) && (dtype) == (kind))
+
 FSTEP_INLINE float read_one(const void *region, unsigned dtype, ptrdiff_t at) {
     union {
         uint32_t bits;
         float value;
     } widened;
-    switch (dtype) {
-    case FSTEP_FLOAT32:
+    if (HOLDS(dtype, FSTEP_FLOAT32)) {
         return ((const float *)region)[at];
-    case FSTEP_BFLOAT16:
+    }
+    if (HOLDS(dtype, FSTEP_BFLOAT16)) {
         widened.bits = (uint32_t)((const uint16_t *)region)[at] << 16;
         return widened.value;
-    case FSTEP_INT8:
-        return ((const int8_t *)region)[at];
-    case FSTEP_INT32:
-        return (float)((const int32_t *)region)[at];
-    case FSTEP_INT64: /* inputs are known to be small, and a 32-bit CPU converts this itself */
-        return (float)(int32_t)((const int64_t *)region)[at];
-    default:
-        return ((const uint8_t *)region)[at];
     }
+    if (HOLDS(dtype, FSTEP_INT8)) {
+        return ((const int8_t *)region)[at];
+    }
+    if (HOLDS(dtype, FSTEP_INT32)) {
+        return (float)((const int32_t *)region)[at];
+    }
+    if (HOLDS(dtype, FSTEP_INT64)) { /* inputs are small, and a 32-bit CPU converts this itself */
+        return (float)(int32_t)((const int64_t *)region)[at];
+    }
+    return ((const uint8_t *)region)[at];
 }
 
 /* `count` elements that lie side by side. The lanes after them are zero. */
@@ -166,7 +174,7 @@ TARGET static void copy_memory(float *to, ptrdiff_t to_stride, const void *regio
 
 FSTEP_INLINE void copy_block(const fstep_call *call, float *to, ptrdiff_t to_stride,
                              const fstep_array *array, const block *from) {
-    if (array->operand->region == FSTEP_REGION_NOISE) {
+    if (is_noise(array->operand)) {
         make_noise(to, to_stride, array->operand->number, call->noise_count, from);
     } else {
         copy_memory(to, to_stride, array->region, array->operand->dtype, from);
@@ -174,7 +182,7 @@ FSTEP_INLINE void copy_block(const fstep_call *call, float *to, ptrdiff_t to_str
 }
 
 FSTEP_INLINE float read_value(const fstep_call *call, const fstep_array *array, ptrdiff_t at) {
-    if (array->operand->region != FSTEP_REGION_NOISE) {
+    if (!is_noise(array->operand)) {
         return read_one(array->region, array->operand->dtype, at);
     }
     float value;

@@ -61,18 +61,21 @@ TILE_FUNCTION(gate, choose(at_most(a, spread(0)), spread(0), b))
 TILE_FUNCTION(fused, fused(a, b, c))
 TILE_FUNCTION(where, choose(equal(a, spread(0)), c, b))
 
+#define FUNCTION(kind, name)                                                                       \
+    [FSTEP_FUNCTION_##kind] = FSTEP_LINKS(FUNCTIONS, FSTEP_FUNCTION_##kind) ? name : NULL
+
 static tile_function *const tile_functions[FSTEP_FUNCTIONS] = {
-    [FSTEP_FUNCTION_COPY] = copy_tile,         [FSTEP_FUNCTION_RELU] = relu_tile,
-    [FSTEP_FUNCTION_ABSOLUTE] = absolute_tile, [FSTEP_FUNCTION_FLOOR] = floor_tile,
-    [FSTEP_FUNCTION_ROUND] = round_tile,       [FSTEP_FUNCTION_SQRT] = sqrt_tile,
-    [FSTEP_FUNCTION_EXP] = exp_tile,           [FSTEP_FUNCTION_EXPM1] = expm1_tile,
-    [FSTEP_FUNCTION_LOG] = log_tile,           [FSTEP_FUNCTION_LOG1P] = log1p_tile,
-    [FSTEP_FUNCTION_TANH] = tanh_tile,         [FSTEP_FUNCTION_SIGMOID] = sigmoid_tile,
-    [FSTEP_FUNCTION_ERF] = erf_tile,           [FSTEP_FUNCTION_SIN] = sin_tile,
-    [FSTEP_FUNCTION_COS] = cos_tile,           [FSTEP_FUNCTION_ADD] = add_tile,
-    [FSTEP_FUNCTION_SUBTRACT] = subtract_tile, [FSTEP_FUNCTION_MULTIPLY] = multiply_tile,
-    [FSTEP_FUNCTION_DIVIDE] = divide_tile,     [FSTEP_FUNCTION_MAXIMUM] = maximum_tile,
-    [FSTEP_FUNCTION_LESS] = less_tile,         [FSTEP_FUNCTION_AT_MOST] = at_most_tile,
-    [FSTEP_FUNCTION_EQUAL] = equal_tile,       [FSTEP_FUNCTION_GATE] = gate_tile,
-    [FSTEP_FUNCTION_FUSED] = fused_tile,       [FSTEP_FUNCTION_WHERE] = where_tile,
+    FUNCTION(COPY, copy_tile),         FUNCTION(RELU, relu_tile),
+    FUNCTION(ABSOLUTE, absolute_tile), FUNCTION(FLOOR, floor_tile),
+    FUNCTION(ROUND, round_tile),       FUNCTION(SQRT, sqrt_tile),
+    FUNCTION(EXP, exp_tile),           FUNCTION(EXPM1, expm1_tile),
+    FUNCTION(LOG, log_tile),           FUNCTION(LOG1P, log1p_tile),
+    FUNCTION(TANH, tanh_tile),         FUNCTION(SIGMOID, sigmoid_tile),
+    FUNCTION(ERF, erf_tile),           FUNCTION(SIN, sin_tile),
+    FUNCTION(COS, cos_tile),           FUNCTION(ADD, add_tile),
+    FUNCTION(SUBTRACT, subtract_tile), FUNCTION(MULTIPLY, multiply_tile),
+    FUNCTION(DIVIDE, divide_tile),     FUNCTION(MAXIMUM, maximum_tile),
+    FUNCTION(LESS, less_tile),         FUNCTION(AT_MOST, at_most_tile),
+    FUNCTION(EQUAL, equal_tile),       FUNCTION(GATE, gate_tile),
+    FUNCTION(FUSED, fused_tile),       FUNCTION(WHERE, where_tile),
 };

@@ -1,0 +1,31 @@
+/* Lists what a program asks of the runtime, so that firmware can leave out the rest. */
+#include "program.h"
+
+static void add_needs(fstep_needs *needs, const fstep_instruction *instruction) {
+    needs->kernels |= 1u << instruction->kernel;
+    for (size_t i = 0; i < instruction->operands; ++i) {
+        needs->dtypes |= 1u << fstep_operand_at(instruction, i)->dtype;
+        needs->regions |= 1u << fstep_operand_at(instruction, i)->region;
+    }
+    for (size_t i = 0; instruction->kernel == FSTEP_KERNEL_MAP && i < instruction->operations;
+         ++i) {
+        needs->functions |= 1u << fstep_operations(instruction)[i].function;
+    }
+}
+
+fstep_needs fstep_get_needs(const fstep_program *program) {
+    fstep_needs needs = {0};
+    for (size_t kind = 0; kind < FSTEP_ROUTINES; ++kind) {
+        const fstep_section code = program->routines[kind].code;
+        const char *next = fstep_section_start(program, code), *end = next + code.size;
+        while (next != end) {
+            const fstep_stage *stage = (const void *)next;
+            next += sizeof *stage;
+            for (size_t left = stage->instruction_count; left; --left) {
+                add_needs(&needs, (const void *)next);
+                next = fstep_after((const void *)next);
+            }
+        }
+    }
+    return needs;
+}
