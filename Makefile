@@ -51,9 +51,10 @@ bench: .venv/core .venv/frameworks .venv-ort/ready
 	for name in $(BENCHMARKS); do $(RUN) python benchmarks/$$name.py || exit; done
 	.venv-ort/bin/python benchmarks/ort_step.py
 
-firmware: .venv/core
+firmware: .venv/frameworks
 	$(MAKE) -C examples/firmware PYTHON="$(CURDIR)/$(BIN)/python"
 	$(BIN)/python benchmarks/firmware.py
+	$(BIN)/python benchmarks/firmware_training.py
 
 clean:
 	rm -rf .venv* build dist python/firmstep/*.so

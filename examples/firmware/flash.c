@@ -10,7 +10,7 @@
 #define CELLS "flash.bin"
 
 enum {
-    SIZE = 64 * 1024,
+    SIZE = 96 * 1024,
     BLOCK = 4096,
     PAGE = 256,
     ERASED = 0xFF,

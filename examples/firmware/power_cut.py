@@ -1,52 +1,40 @@
-"""Cuts the device's power in mid-save, boots it again, and compares its end with the host's."""
+"""Cuts the device's power in mid-save, boots it again, and compares its end with Python's."""
 
 import subprocess
 import sys
 from pathlib import Path
 
+from prepare import BATCH, EPOCHS, SETTINGS, digits
+
 import firmstep
 
 QEMU = ["qemu-system-arm", "-M", "mps2-an386", "-nographic", "-semihosting", "-kernel"]
-FLASH_BYTES, POWER_FAILED = 64 * 1024, 75  # as in flash.c
+FLASH_BYTES, POWER_FAILED = 96 * 1024, 75  # as in flash.c
 BYTES_BEFORE_THE_CUT = 100_001
 
 
-def blank_board(folder: Path) -> Path:
-    folder.mkdir(exist_ok=True)
-    (folder / "flash.bin").write_bytes(b"\xff" * FLASH_BYTES)
-    return folder
-
-
-def boot(title: str, command: list[str | Path], folder: Path, expected: int = 0) -> None:
+def boot(title: str, build: Path, expected: int = 0) -> None:
     print(f"\n{title}", flush=True)
     pipes = {"stdin": subprocess.DEVNULL, "stderr": subprocess.STDOUT}
-    status = subprocess.run(command, cwd=folder, **pipes).returncode
+    status = subprocess.run([*QEMU, "digits.elf"], cwd=build, **pipes).returncode
     if status != expected:
         sys.exit(f"it ended with status {status}, not {expected}")
 
 
-def newest_checkpoint(folder: Path) -> bytes:
-    """Takes it out of the dump of the flash, into a file of its own."""
-    firmstep.save_checkpoint(firmstep.load_checkpoint(folder / "flash.bin"), folder / "last.fstep")
-    return (folder / "last.fstep").read_bytes()
-
-
 def main(build: Path) -> None:
-    device, host = blank_board(build / "device"), blank_board(build / "host")
-    firmware = [*QEMU, build / "digits.elf"]
-    (device / "power.bin").write_bytes(BYTES_BEFORE_THE_CUT.to_bytes(4, "little"))
-    boot("Cortex-M4F, first boot", firmware, device, POWER_FAILED)
-    (device / "power.bin").unlink()
-    boot("Cortex-M4F, second boot", firmware, device)
-    boot("This computer, unbroken", [build / "digits_host"], host)
+    (build / "flash.bin").write_bytes(b"\xff" * FLASH_BYTES)
+    (build / "power.bin").write_bytes(BYTES_BEFORE_THE_CUT.to_bytes(4, "little"))
+    boot("Cortex-M4F, first boot", build, POWER_FAILED)
+    (build / "power.bin").unlink()
+    boot("Cortex-M4F, second boot", build)
 
-    checkpoint = firmstep.load_checkpoint(device / "flash.bin")
-    print(f"\nPython opens the device's flash, at step {checkpoint.groups[0].step_count}:")
-    for name, weights in checkpoint.params.items():
-        print(f"  {name} {weights.shape}")
-    if newest_checkpoint(device) != newest_checkpoint(host):
-        sys.exit("the device's last checkpoint differs from the host's")
-    print("Its weights and moments have the same bits as the host's.\n")
+    session = firmstep.load_program(build / "digits.fprog").session(**SETTINGS)
+    session.fit(*digits()["adaptation"], epochs=EPOCHS, batch_size=BATCH, shuffle=False)
+    session.optimizer.save(build / "python.fstep")
+    checkpoint = (build / "python.fstep").read_bytes()
+    if checkpoint not in (build / "flash.bin").read_bytes():
+        sys.exit("the device's last checkpoint differs from Python's")
+    print(f"\nPython's unbroken run ends with the same {len(checkpoint):,} bytes of checkpoint.\n")
 
 
 if __name__ == "__main__":

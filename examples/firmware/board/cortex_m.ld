@@ -1,7 +1,8 @@
-/* 64 KiB of RAM and no heap: a program that needs more, or calls malloc, does not link. */
+/* 64 KiB of RAM, unless --defsym sets ram_size, and no heap: a program that needs more, or calls
+ * malloc, does not link. */
 MEMORY {
-    FLASH (rx) : ORIGIN = 0, LENGTH = 256K
-    RAM (rw) : ORIGIN = 0x20000000, LENGTH = 64K
+    FLASH (rx) : ORIGIN = 0, LENGTH = 512K
+    RAM (rw) : ORIGIN = 0x20000000, LENGTH = DEFINED(ram_size) ? ram_size : 64K
 }
 
 ENTRY(reset)

@@ -40,12 +40,12 @@ fstep_hyper firmstep_model_hyper(void);
     ({arena})
 #define FIRMSTEP_MODEL_PREDICTOR_BYTES {predictor}
 
-/* Without properties. A store holds two, each followed by a seal of 16 bytes in a page of its own. */
+/* Without properties. Each half of a store holds one, and then a page or 16 bytes as a seal. */
 #define FIRMSTEP_MODEL_CHECKPOINT_BYTES {checkpoint_bytes}
 
 #define FIRMSTEP_MODEL_MOST_ROWS {most_rows}
 #define FIRMSTEP_MODEL_FEWEST_ROWS {fewest_rows} /* to train on */
-#define FIRMSTEP_MODEL_ACCUMULATE {accumulate} /* above 1, the arena has room for fstep_accumulate */
+#define FIRMSTEP_MODEL_ACCUMULATE {accumulate} /* above 1, there is room for fstep_accumulate */
 #define FIRMSTEP_MODEL_INPUTS {input_count}
 
 {tensors}
