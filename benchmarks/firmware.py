@@ -40,11 +40,13 @@ def _bytes_in(sections: str, program: Path) -> int:
     return sum(map(int, re.findall(rf"^\.(?:{sections})\s+(\d+)", table, re.MULTILINE)))
 
 
-class Footprint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._objects = CORTEX_M4F.compile(CORE, folder / "core", *SMALL, "-fcallgraph-info=su")
-        self._lto_objects = CORTEX_M4F.compile(CORE, folder / "lto", *SMALL, "-flto")
+class Linker:
+    """Measures what is left of some sources when a program calls only some functions."""
+
+    def __init__(self, folder: Path, sources: list[Path], *flags: str) -> None:
+        self._folder, flags = folder, (*SMALL, *flags)
+        self._objects = CORTEX_M4F.compile(sources, folder / "core", *flags, "-fcallgraph-info=su")
+        self._lto_objects = CORTEX_M4F.compile(sources, folder / "lto", *flags, "-flto")
 
     def _link(self, functions: list[str], *inputs: str | Path) -> Path:
         program = self._folder / "kept.elf"
@@ -65,6 +67,11 @@ class Footprint:
         ours, with_libgcc, total = (size("text|rodata", *libs) for libs in ((), ["-lgcc"], every))
         lto = _bytes_in("text|rodata", self._link(functions, *SMALL, "-flto", *self._lto_objects))
         return Flash(ours, lto, with_libgcc - ours, total - with_libgcc, size("data|bss", *every))
+
+
+class Footprint(Linker):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder, CORE)
 
     def stacks(self) -> dict[str, int]:
         """The worst case of each public function."""

@@ -1,26 +1,19 @@
 /* Counts the instructions and the stack of whole calls to fstep_step, on QEMU's mps2-an386. */
 #include "board.h"
 #include "firmstep.h"
+#include "firmware_meter.h"
 
 enum {
     TENSORS = 4,
     WEIGHTS = 2410,
-    STEPS = 20,
-    INSTRUCTIONS_PER_TICK = 40 /* a 25 MHz SysTick, at one instruction a nanosecond */
+    STEPS = 20
 };
-
-static volatile struct {
-    uint32_t control, reload, value;
-} *const systick = (void *)0xE000E010;
-
-extern uint32_t stack_bottom[];
-#define PAINT 0xC5A3E1B7u
 
 static float weights[WEIGHTS], gradient[WEIGHTS];
 static fstep_tensor parameters[TENSORS], gradients[TENSORS];
 static unsigned char arena[FSTEP_ARENA_BOUND(1, TENSORS, 13, WEIGHTS, 2, FSTEP_FLOAT32)];
 
-/* The network of examples/firmware. */
+/* A 64-32-10 network. */
 static void describe(fstep_tensor *tensors, float *data) {
     static const char *const names[] = {"hidden.weight", "hidden.bias", "output.weight",
                                         "output.bias"};
@@ -52,31 +45,19 @@ static void measure(const char *label, const fstep_algorithm *algorithm, const f
     fstep_optimizer *optimizer;
     check(fstep_create(&config, &group, 1, arena, sizeof arena, &optimizer, NULL));
 
-    uint32_t *top, ticks = 0;
-    __asm__ volatile("mov %0, sp" : "=r"(top));
-    volatile uint32_t *word = top;
-    while (word > stack_bottom) {
-        *--word = PAINT;
-    }
+    meter cost = {0};
     for (int step = 0; step < STEPS; ++step) {
         fill(gradient);
-        const uint32_t before = systick->value;
-        check(fstep_step(optimizer, gradients, TENSORS, NULL, NULL));
-        ticks += (before - systick->value) & systick->reload;
-    }
-    while (*word == PAINT) {
-        ++word;
+        MEASURE(cost, check(fstep_step(optimizer, gradients, TENSORS, NULL, NULL)));
     }
     board_print(label);
-    board_print_number("\t", (uint64_t)ticks * INSTRUCTIONS_PER_TICK);
+    board_print_number("\t", cost.instructions);
     board_print_number("\t", STEPS * WEIGHTS);
-    board_print_number("\t", (uintptr_t)top - (uintptr_t)word);
+    board_print_number("\t", cost.stack);
     board_print("\n");
 }
 
 int main(void) {
-    systick->reload = 0xFFFFFF;
-    systick->control = 5; /* run, from the processor's clock */
     describe(parameters, weights);
     describe(gradients, gradient);
     fill(weights);

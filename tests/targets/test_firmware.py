@@ -6,8 +6,9 @@ import sys
 import pytest
 from cross import CORTEX_M4F, ROOT, call
 from firmware import API, USES, Footprint
-from safetensors.numpy import load_file
 from stack_depth import deepest_stacks
+
+import firmstep
 
 
 @pytest.fixture(scope="module")
@@ -18,13 +19,13 @@ def core(tmp_path_factory):
 def test_the_example_learns_through_a_power_cut(tmp_path):
     folder = ROOT / "examples/firmware"
     output = call("make", "-C", folder, f"BUILD={tmp_path}", f"PYTHON={sys.executable}")
-    first, second = output.split("This computer")[0].split("second boot")
+    first, second = output.split("second boot")
     assert "power lost" in first
-    steps = r"step (\d+): (\d+) of 357"
-    assert re.findall(steps, first)[-1] == re.findall(steps, second)[0]
-    assert int(re.findall(steps, second)[-1][1]) >= 0.95 * 357
-    assert "the same bits as the host's" in output
-    assert load_file(tmp_path / "device/last.fstep")["output.weight"].shape == (10, 32)
+    first, second = (re.findall(r"step (\d+): (\d+) of 400", boot) for boot in (first, second))
+    assert first[-1] == second[0] != first[0]
+    assert int(first[0][1]) <= 0.6 * 400 and int(second[-1][1]) >= 0.93 * 400
+    assert "ends with the same" in output
+    assert firmstep.load_checkpoint(tmp_path / "flash.bin").params["8.weight"].shape == (10, 144)
 
 
 def test_what_is_unused_drops_out(core):
