@@ -1,4 +1,4 @@
-"""The C API as firmware calls it, through `firmstep.lowlevel`, and a model with every kind of state."""
+"""The C API as firmware calls it, and a model with every kind of state."""
 
 import functools
 
