@@ -405,7 +405,7 @@ void fstep_decode_moment(const fstep_codec *codec, fstep_backend backend, size_t
 
 /* ---- Checkpoints --------------------------------------------------------------------------- */
 
-#define FSTEP_FORMAT_VERSION 1
+#define FSTEP_FORMAT_VERSION 2     /* the latest that is read */
 #define FSTEP_MAX_HEADER 100000000 /* bytes of JSON, as in safetensors, and of manifest */
 #define FSTEP_MAX_RECORDS 1000000  /* groups, parameters, frozen tensors and properties */
 #define FSTEP_MIN_BUFFER 128

@@ -67,7 +67,7 @@ def test_damage_anywhere_in_a_large_tensor(path, threads):
 @pytest.mark.parametrize(
     ("offset", "layout", "value", "message"),
     [
-        (8, "<I", 2, "needs a newer version"),
+        (8, "<I", 3, "needs a newer version"),
         (8, "<I", 0, "malformed"),
         (12, "<I", 2**32 - 1, "malformed"),
         (12, "<I", 2, "malformed"),
@@ -130,6 +130,11 @@ def test_a_repeated_property(path):
         ("bfloat16", 2 * 79, "<H", 0xBF80),
         ("int8", 34, "<H", 0x7F8 - 0x7F),
         ("int8", 44, "<H", 0x7F8 - 0xFF),
+        ("int8", 44, "<H", 0x3000 + 0x7F8 - 31),
+        ("int8", 44, "<H", 0xF000 + 0x7F8 - 510),
+        ("int8", 44, "<H", 0x4000),
+        ("int8", 44, "<H", 0xE000),
+        ("int8", 34, "<H", 0x1000),
     ],
 )
 def test_moments_that_would_poison_the_weights(path, state_dtype, offset, layout, value):

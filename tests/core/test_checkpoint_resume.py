@@ -1,6 +1,7 @@
 """What goes into a checkpoint comes out again."""
 
 import re
+import struct
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from safetensors.numpy import load_file
 
 import firmstep
 from firmstep import Checkpoint, GroupRecord
-from support.checkpoints import SHAPES, outcome, patch, tensors, train, trained
+from support.checkpoints import SHAPES, outcome, patch, sections, tensors, train, trained
 from support.optimizers import KINDS, STATE_DTYPES, bits, f32, laid_out, ones, refused
 
 STORED = Path(__file__).with_name("checkpoints")
@@ -276,9 +277,43 @@ def the_stored_run(state_dtype):
     return opt
 
 
-@pytest.mark.parametrize("state_dtype", STATE_DTYPES)
-def test_version_1_stays_readable_and_is_what_we_write(path, state_dtype):
-    stored, expected = STORED / f"version1-{state_dtype}.fstep", the_stored_run(state_dtype)
+def loaded(stored, state_dtype):
+    keywords = {"state_dtype": state_dtype, "frozen": {"ids": np.int16([0, 0, 0])}}
+    opt = firmstep.AdamW({"w": ones(5, 8), "b": ones(3)}, **keywords)
+    opt.load(stored)
+    return opt
+
+
+@pytest.mark.parametrize(("state_dtype", "version"), [("bfloat16", 1), ("int8", 2)])
+def test_small_state_of_version_1_opens_whole_and_goes_on_like_float32(path, state_dtype, version):
+    stored = STORED / f"version1-{state_dtype}.fstep"
+    opt, exact = loaded(stored, state_dtype), the_stored_run("float32")
+    opt.save(path)
+    assert struct.unpack_from("<I", path.read_bytes(), sections(path.read_bytes())[0] + 8) == (
+        version,
+    )
+    patch(path, 8, "<I", 1)
+    assert path.read_bytes() == stored.read_bytes()
+
+    restored = loaded(stored, state_dtype)
+    restored.restore(firmstep.load_checkpoint(stored))
+    assert outcome(train(restored, 5)) == outcome(train(opt, 5))
+    for name, w in train(exact, 5).params.items():
+        assert opt.params[name] == pytest.approx(w, abs=0.1)  # they move by up to 1.4
+        assert opt.state[name]["exp_avg_sq"] == pytest.approx(
+            exact.state[name]["exp_avg_sq"], rel=0.25
+        )
+
+
+def test_adam_is_saved_as_version_2_which_earlier_releases_know_to_refuse(path):
+    trained("adam").save(path)
+    assert struct.unpack_from("<I", path.read_bytes(), sections(path.read_bytes())[0] + 8) == (2,)
+    assert firmstep.load_checkpoint(path).algorithm == "adam"
+
+
+@pytest.mark.parametrize(("state_dtype", "version"), [("float32", 1), ("int8", 2)])
+def test_a_stored_file_stays_readable_and_is_what_we_write(path, state_dtype, version):
+    stored, expected = STORED / f"version{version}-{state_dtype}.fstep", the_stored_run(state_dtype)
     opt = firmstep.AdamW({"b": ones(3), "w": ones(5, 8)}, state_dtype=state_dtype)
     opt.load(stored)
     assert (outcome(opt), opt.properties) == (outcome(expected), expected.properties)

@@ -27,16 +27,31 @@ def bfloat16_model(values, _signed):
     return stored, np.sign(values) * value_of(level, 7)
 
 
+def signed_block(values):
+    level = np.floor(level_of(values, 3) + 0.5)
+    base = max(int(level.max()) - 127, 8)
+    code = np.maximum(level - base, 0)
+    decoded = np.sign(values) * value_of((code + base) * (code > 0), 3)
+    return base, code + 128 * (decoded < 0), decoded
+
+
+def unsigned_block(values):
+    level, kept = np.floor(level_of(values, 7)) / 16, values >= 2.0**-125
+    top = int(np.ceil(level.max()))
+    span = top - np.floor(level[kept].min(initial=top)) + 1
+    fineness = next((fineness for fineness in (3, 2, 1, 0) if span * 2**fineness <= 255), -1)
+    top += top % 2 * (fineness < 0)
+    base = max(top - int(255 / 2**fineness), 0)
+    code = np.maximum(np.floor((level - base) * 2**fineness + 0.5), 1) * kept
+    return base + fineness % 16 * 4096, code, value_of((base + code / 2**fineness) * kept, 3)
+
+
 def int8_model(values, signed):
     stored, decoded = b"", []
-    for block in (values[at : at + 32] for at in range(0, len(values), 32)):
-        level = level_of(block, 3)
-        base = max(int(np.ceil(level.max())) - (127 if signed else 255), 0)
-        code = np.maximum(np.floor(level + 0.5) - base, 0 if signed else block > 0)
-        stored += (
-            base.to_bytes(2, "little") + (code + 128 * np.signbit(block)).astype("u1").tobytes()
-        )
-        decoded += list(np.sign(block) * value_of((code + base) * (code > 0), 3))
+    for at in range(0, len(values), 32):
+        header, codes, block = (signed_block if signed else unsigned_block)(values[at : at + 32])
+        stored += header.to_bytes(2, "little") + codes.astype("u1").tobytes()
+        decoded += list(block)
     return stored, np.array(decoded)
 
 
@@ -56,8 +71,8 @@ def through_the_core(dtype, backend, moment, values):
 @pytest.mark.parametrize(("dtype", "model"), [("bfloat16", bfloat16_model), ("int8", int8_model)])
 def test_bytes_and_values_equal_the_model(dtype, model, moment, backend):
     rng = np.random.default_rng(moment)
-    for count in [*range(100), 1000]:
-        top, spread = rng.uniform(-125, 126), rng.choice([1, 10, 50, 250])
+    for count in [*range(100), *range(1000, 1020)]:
+        top, spread = rng.uniform(-125, 126), rng.choice([1, 4, 8, 16, 32, 50, 64, 250])
         values = f32(2 ** rng.uniform(max(top - spread, -126), top, count))
         if count % 3 == 0:  # few digits, so that many are on the grid or halfway
             values = (values.view(np.uint32) & (0xFFF80000 if count % 2 else 0xFFFF8000)).view("f")
@@ -67,6 +82,12 @@ def test_bytes_and_values_equal_the_model(dtype, model, moment, backend):
         assert stored == expected_bytes
         assert (decoded == expected_values).all()
         assert (through_the_core(dtype, backend, moment, decoded.copy())[1] == decoded).all()
+
+
+@pytest.mark.parametrize("backend", firmstep.backends())
+def test_negative_zero_and_subnormal_second_moments_are_zero_and_spoil_no_neighbour(backend):
+    _, decoded = through_the_core("int8", backend, 1, f32([-0.0, 1e-40, 1.015625, 2] * 9))
+    assert decoded.tolist() == [0, 0, 1.015625, 2] * 9
 
 
 def test_float32_is_stored_as_it_is():

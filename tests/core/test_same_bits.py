@@ -53,8 +53,22 @@ def test_backends_agree_at_every_tail_length(kind, state_dtype):
     assert all(run == runs[-1] for run in runs)
 
 
+@pytest.mark.parametrize("kind", [firmstep.Adam, firmstep.AdamW])
+def test_backends_agree_while_int8_moments_of_every_spread_fade_to_zero(kind):
+    rng = np.random.default_rng(0)
+    spread = np.repeat(rng.uniform(0, 20, 19), 32)[:601]
+    gradient = f32(normal(rng, 601) * 10 ** -(spread * rng.random(601)))
+    options = {"betas": (0.6, 0.7), "weight_decay": 0, "state_dtype": "int8"}
+    runs = [kind([0 * gradient], **options, backend=name) for name in firmstep.backends()]
+    for step in range(300):
+        for opt in runs:
+            opt.step([gradient * (step < 3)])
+        assert all(bits(opt) == bits(runs[-1]) for opt in runs)
+    assert not runs[0].state[0]["exp_avg_sq"].any()
+
+
 @pytest.mark.parametrize("state_dtype", STATE_DTYPES)
-@pytest.mark.parametrize("kind", ["amsgrad", "nesterov"])
+@pytest.mark.parametrize("kind", ["adamw", "amsgrad", "nesterov"])
 def test_thread_counts_agree(kind, state_dtype):
     shapes = {"a": (257, 513), "empty": (0,), "b": (5,), "c": (70_001,), "d": (4096,)}
     options = {"state_dtype": state_dtype, "max_grad_norm": 1.0}

@@ -1,5 +1,7 @@
 """Training with bfloat16 and int8 moments: the faults of published codecs, and the size."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -48,6 +50,55 @@ def test_the_second_moment_neither_stalls_on_its_way_up_nor_down(state_dtype, bu
         assert v.mean() == pytest.approx(expected, rel={"bfloat16": 0.01, "int8": 0.1}[state_dtype])
         assert v == pytest.approx(expected, rel=0.35)
         gradient[:] = ~watched & busy_neighbour
+
+
+def distance_against_float32(state_dtype, gradients, **options):
+    """How far each weight moves, as a multiple of how far it does with float32 state."""
+    gradient = 0 * ones(256)
+    pair = [
+        AdamW([gradient.copy()], weight_decay=0, state_dtype=dtype, **options)
+        for dtype in (state_dtype, "float32")
+    ]
+    for opt in pair:
+        opt.bind([gradient])
+    for gradient[:] in gradients:
+        for opt in pair:
+            opt.step()
+    return pair[0].params["0"] / pair[1].params["0"]
+
+
+@pytest.mark.parametrize("period", [2, 21, 55, 64, 89, 100, 144, 169, 233, 377, 408, 610])
+def test_periodic_gradients_move_every_weight_about_as_far_as_with_float32(state_dtype, period):
+    """A block each: in step; out of step; of sizes from 1 to 10; beside a steady gradient."""
+    index = np.arange(256)
+    block = index // 32 % 4
+    phase, size = 7 * index * (block > 0), 10 ** (index % 32 / 31 * (block == 2))
+    busy = (block == 3) & (index % 32 == 0)
+    cycle = [size * (busy | ((step + phase) % period == 0)) for step in range(period)]
+    gradients = itertools.islice(itertools.cycle(cycle), 20_000)
+    assert distance_against_float32(state_dtype, gradients, betas=(0.9, 0.9999)) == pytest.approx(
+        1, abs=0.1
+    )
+
+
+@pytest.mark.parametrize("outlier", [1e2, 1e4, 1e6])
+def test_one_outlier_does_not_stall_its_neighbours(state_dtype, outlier):
+    first = np.where(np.arange(256) % 32, 1e-4, outlier)
+    distance = distance_against_float32(state_dtype, [first] + [1e-4] * 999)
+    assert distance == pytest.approx(1, abs=0.25)
+
+
+def test_a_second_moment_that_fades_faster_than_the_first_stalls_no_weight(state_dtype):
+    gradients = np.random.default_rng(0).random((5000, 256)) < 0.01
+    distance = distance_against_float32(state_dtype, gradients, betas=(0.99, 0.95))
+    assert 0.5 < distance.min() < distance.max() < 5
+
+
+def test_beside_gradients_too_large_for_its_block_a_weight_moves_slower_never_faster(state_dtype):
+    gradient = np.where(np.arange(256) % 32, 10.0 ** -(np.arange(256) // 32 + 1), 1)
+    distance = distance_against_float32(state_dtype, [gradient] * 1000, eps=1e-15).reshape(8, 32)
+    assert distance[:4] == pytest.approx(1, abs=0.25)
+    assert 0.075 < distance.min() < distance.max() < 1.25
 
 
 @pytest.mark.parametrize("kind", ["adamw", "amsgrad", "momentum", "nesterov"])

@@ -20,7 +20,8 @@ static fstep_backend fastest(void) {
     if (!(b & bit_AVX2) || (saved & YMM_STATE) != YMM_STATE) {
         return FSTEP_SCALAR;
     }
-    return (b & bit_AVX512F) && (saved & ZMM_STATE) == ZMM_STATE ? FSTEP_AVX512 : FSTEP_AVX2;
+    const bool wide = (b & bit_AVX512F) && (b & bit_AVX512BW);
+    return wide && (saved & ZMM_STATE) == ZMM_STATE ? FSTEP_AVX512 : FSTEP_AVX2;
 }
 #else
 static fstep_backend fastest(void) { return FSTEP_HAS_NEON ? FSTEP_NEON : FSTEP_SCALAR; }

@@ -1,5 +1,6 @@
 /* Finds moments that no step could have left behind, without decoding them. */
 #include "../base/cpu.h"
+#include "../base/int8.h"
 #include "format.h"
 
 #if FSTEP_LARGE_CPU
@@ -40,9 +41,12 @@ static bool all_within(const uint8_t *data, size_t size, size_t at, size_t step,
 
 bool fstep_is_sound(fstep_crc_method method, fstep_dtype state, size_t moment, const uint8_t *data,
                     size_t size) {
-    if (state == FSTEP_INT8) { /* no code in a block can reach the level of infinity */
-        const unsigned largest_base = 0x7F7 - (moment ? 0xFF : 0x7F);
-        return all_within(data, size, 0, FSTEP_INT8_BLOCK_BYTES, 0xFFFF, largest_base);
+    if (state == FSTEP_INT8) {
+        bool sound = true;
+        for (size_t at = 0; at < size; at += FSTEP_INT8_BLOCK_BYTES) {
+            sound &= fstep_int8_is_sound(fstep_int8_header(data + at), moment == 0);
+        }
+        return sound;
     }
     size_t scanned = 0;
 #if FSTEP_LARGE_CPU

@@ -183,9 +183,12 @@ fstep_status fstep_write(const fstep_target *target, const fstep_summary *summar
     fstep_put(&writer, &json_bytes, sizeof json_bytes);
     put_json(&writer, manifest_bytes);
 
+    /* The earliest version that holds it, so that older firmware can still read what it knows. */
+    const bool needs_version_2 =
+        summary->algorithm == FSTEP_ADAM || summary->state_dtype == FSTEP_INT8;
     const fstep_stored_preamble preamble = {
         .magic = FSTEP_MAGIC,
-        .version = FSTEP_FORMAT_VERSION,
+        .version = needs_version_2 ? 2 : 1,
         .record_count = (uint32_t)writer.record_count,
         .manifest_bytes = manifest_bytes,
         .data_bytes = data_bytes,

@@ -1,4 +1,4 @@
-/* Sixteen lanes, with AVX-512F. */
+/* Sixteen lanes, with AVX-512F and BW. */
 #include "lanes.h"
 
 #include "../base/x86.h"
@@ -6,7 +6,7 @@
 #define LANES 16
 #define REGISTERS 32
 #define NAME(kernel) fstep_##kernel##_avx512
-#define TARGET __attribute__((target("avx512f")))
+#define TARGET __attribute__((target("avx512f,avx512bw")))
 
 typedef __m512 floats;
 typedef uint32_t words __attribute__((vector_size(64)));
@@ -23,10 +23,6 @@ FSTEP_INLINE words larger(words a, words b) {
     return (words)_mm512_max_epi32((__m512i)a, (__m512i)b);
 }
 
-FSTEP_INLINE uint32_t largest_lane(words x) {
-    return (uint32_t)_mm512_reduce_max_epi32((__m512i)x);
-}
-
 FSTEP_INLINE words keep_if_any(words x, words test, uint32_t mask) {
     const __mmask16 any = _mm512_test_epi32_mask((__m512i)test, _mm512_set1_epi32((int)mask));
     return (words)_mm512_maskz_mov_epi32(any, (__m512i)x);
@@ -40,16 +36,8 @@ FSTEP_INLINE words load_bytes(const uint8_t *from) {
     return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
 }
 
-FSTEP_INLINE void store_bytes(uint8_t *to, words x) {
-    _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)x));
-}
-
 FSTEP_INLINE words load_halves(const uint8_t *from) {
     return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from));
-}
-
-FSTEP_INLINE void store_halves(uint8_t *to, words x) {
-    _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16((__m512i)x));
 }
 
 FSTEP_INLINE floats spread(float x) { return _mm512_set1_ps(x); }

@@ -21,29 +21,23 @@ FSTEP_INLINE floats clamp(floats x, float limit) {
 
 FSTEP_INLINE words larger(words a, words b) { return (words)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 
-FSTEP_INLINE uint32_t largest_lane(words x) { return (uint32_t)vmaxvq_s32((int32x4_t)x); }
-
 FSTEP_INLINE words keep_if_any(words x, words test, uint32_t mask) {
     return x & vtstq_u32(test, vdupq_n_u32(mask));
 }
 
 FSTEP_INLINE words lane_numbers(void) { return (words){0, 1, 2, 3}; }
 
-FSTEP_INLINE words load_bytes(const uint8_t *from) {
+FSTEP_INLINE uint8x8_t load_four(const uint8_t *from) {
     uint32_t four;
     __builtin_memcpy(&four, from, sizeof four);
-    return vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
+    return vcreate_u8(four);
 }
 
-FSTEP_INLINE void store_bytes(uint8_t *to, words x) {
-    const uint16x4_t halves = vmovn_u32(x);
-    const uint32_t four = vget_lane_u32((uint32x2_t)vmovn_u16(vcombine_u16(halves, halves)), 0);
-    __builtin_memcpy(to, &four, sizeof four);
+FSTEP_INLINE words load_bytes(const uint8_t *from) {
+    return vmovl_u16(vget_low_u16(vmovl_u8(load_four(from))));
 }
 
 FSTEP_INLINE words load_halves(const uint8_t *from) { return vmovl_u16((uint16x4_t)vld1_u8(from)); }
-
-FSTEP_INLINE void store_halves(uint8_t *to, words x) { vst1_u8(to, (uint8x8_t)vmovn_u32(x)); }
 
 FSTEP_INLINE floats spread(float x) { return vdupq_n_f32(x); }
 

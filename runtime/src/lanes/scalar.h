@@ -20,23 +20,15 @@ FSTEP_INLINE floats clamp(floats x, float limit) {
 /* Compared as signed integers. */
 FSTEP_INLINE words larger(words a, words b) { return (int32_t)a > (int32_t)b ? a : b; }
 
-FSTEP_INLINE uint32_t largest_lane(words x) { return x; }
-
+/* `test & mask` is not negative. */
 FSTEP_INLINE words keep_if_any(words x, words test, uint32_t mask) { return test & mask ? x : 0; }
 
 FSTEP_INLINE words lane_numbers(void) { return 0; }
 
-/* Unsigned 8- and 16-bit lanes in memory, little-endian, at any alignment. Stored values fit. */
+/* Unsigned 8- and 16-bit lanes in memory, little-endian, at any alignment. */
 FSTEP_INLINE words load_bytes(const uint8_t *from) { return *from; }
 
-FSTEP_INLINE void store_bytes(uint8_t *to, words x) { *to = (uint8_t)x; }
-
 FSTEP_INLINE words load_halves(const uint8_t *from) { return from[0] | (words)from[1] << 8; }
-
-FSTEP_INLINE void store_halves(uint8_t *to, words x) {
-    to[0] = (uint8_t)x;
-    to[1] = (uint8_t)(x >> 8);
-}
 
 FSTEP_INLINE floats spread(float x) { return x; }
 

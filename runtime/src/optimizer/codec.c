@@ -1,4 +1,4 @@
-/* The formats in which moments are stored. Their arithmetic is in kernels/codecs.inc. */
+/* The formats in which moments are stored. Their arithmetic is in kernels/. */
 #include "optimizer.h"
 
 const fstep_codec *fstep_float32_state(void) {
@@ -26,7 +26,7 @@ const fstep_codec *fstep_int8_state(void) {
         .dtype = FSTEP_INT8,
         .bytes_per_weight = 1,
         .bytes_per_block = FSTEP_INT8_HEADER,
-        .update_run = fstep_update_encoded,
+        .update_run = fstep_update_int8,
         .decode = FSTEP_KERNEL_TABLE(decode_int8),
         .encode = FSTEP_KERNEL_TABLE(encode_int8),
     };

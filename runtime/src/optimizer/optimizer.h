@@ -176,5 +176,10 @@ fstep_status fstep_check_values(fstep_optimizer *optimizer, fstep_report *report
 /* measure.c and update.c: the two passes of a step. */
 fstep_pass fstep_measure, fstep_update;
 fstep_run_updater fstep_update_in_place, fstep_update_encoded;
+#if FSTEP_HAS_AVX || FSTEP_HAS_NEON
+fstep_run_updater fstep_update_int8;
+#else
+#define fstep_update_int8 fstep_update_encoded
+#endif
 
 #endif

@@ -6,12 +6,27 @@ enum {
     STAGE = FSTEP_TILE > FSTEP_BLOCK ? FSTEP_TILE : 8
 };
 
-/* Rounding noise is index * a + step * b, modulo 2^32. Fractions of irrational numbers for a and b
- * spread it evenly, so a slowly decaying moment drops a level on time instead of by luck. */
-static fstep_dither dither_for(const fstep_slot *slot, size_t moment, size_t index) {
-    static const uint32_t per_step[FSTEP_MAX_MOMENTS] = {0x6A09E667u, 0x9E3779B9u, 0x9E3779B9u};
-    const uint32_t per_index = 0xC13FA9A9u;
-    const uint32_t first = (uint32_t)index * per_index + (uint32_t)slot->step * per_step[moment];
+/* The int8 blocks of this many weights share their noise, so that a kernel works it out once. */
+enum {
+    STRETCH = 512
+};
+_Static_assert(STRETCH % FSTEP_TILE == 0, "the noise must not depend on the size of a tile");
+
+/* Shuffles each 64 steps. In their own order, a gradient that comes every 144 steps, say, could
+ * meet nearly the same noise every time, and always be rounded the same way. */
+static uint32_t shuffled(uint32_t step) {
+    const uint32_t mixed = step / 64 * 0x9E3779B1u;
+    return step ^ (mixed ^ mixed >> 15) * 0x85EBCA6Bu >> 26;
+}
+
+/* Rounding noise is index * a + step * b, modulo 2^32. Fractions that are far from any simple one
+ * for a and b spread it evenly, so a slowly decaying moment drops a level on time instead of by
+ * luck. For second moments that also holds of 2b to 32b, since int8 uses lower bits too. */
+static fstep_dither dither_for(const fstep_codec *codec, const fstep_slot *slot, size_t moment,
+                               size_t at) {
+    const uint32_t per_step = moment ? 0x49EC6691u : 0x6A09E667u, per_index = 0x9E3779B9u;
+    const size_t index = codec->dtype == FSTEP_INT8 ? at / STRETCH * FSTEP_BLOCK : at;
+    const uint32_t first = (uint32_t)index * per_index + shuffled((uint32_t)slot->step) * per_step;
     return (fstep_dither){first + 0x80000000u, per_index};
 }
 
@@ -41,8 +56,9 @@ static void update_tile(const fstep_config *config, const fstep_slot *slot, size
                         size_t count, float (*moments)[FSTEP_TILE], size_t moment_count,
                         const fstep_coefficients *c) {
     _Alignas(FSTEP_LINE) float weights[STAGE], gradient[STAGE];
-    for (size_t done = 0; done < count; done += STAGE) {
-        const size_t at = begin + done, staged = fstep_min(STAGE, count - done);
+    const size_t most = slot->gather_weights || slot->gather_gradient ? STAGE : count;
+    for (size_t done = 0; done < count; done += most) {
+        const size_t at = begin + done, staged = fstep_min(most, count - done);
         fstep_span span = {
             .weights = slot->gather_weights ? weights : slot->data + at,
             .gradient = fstep_read_gradient(slot, at, staged, gradient),
@@ -77,11 +93,69 @@ void fstep_update_encoded(const fstep_config *config, const fstep_run *run,
         }
         update_tile(config, slot, at, count, tiles, moments, c);
         for (size_t m = 0; m < moments; ++m) {
-            codec->encode[config->backend](tiles[m], count, m == 0, dither_for(slot, m, at),
+            codec->encode[config->backend](tiles[m], count, m == 0, dither_for(codec, slot, m, at),
                                            slot->state + m * moment_bytes + offset);
         }
     }
 }
+
+#if FSTEP_HAS_AVX || FSTEP_HAS_NEON
+/* For the end of a tensor: works on copies, whose last block is filled up with zeros. Those stay
+ * zero and change no header, and this is quicker than the scalar backend. */
+static void update_padded(fstep_adam_int8_kernel *kernel, const fstep_coefficients *c, bool coupled,
+                          const fstep_int8_span *span, size_t count) {
+    _Alignas(FSTEP_LINE) float weights[STRETCH], gradient[STRETCH];
+    uint8_t moments[2][FSTEP_MOMENT_BYTES(STRETCH, FSTEP_INT8)];
+    const size_t whole = count / FSTEP_BLOCK, bytes = (size_t)FSTEP_MOMENT_BYTES(count, FSTEP_INT8);
+    for (size_t m = 0; m < 2; ++m) {
+        __builtin_memset(moments[m] + whole * (FSTEP_INT8_HEADER + FSTEP_BLOCK) + FSTEP_INT8_HEADER,
+                         0, FSTEP_BLOCK);
+        __builtin_memcpy(moments[m], span->moments[m], bytes);
+    }
+    __builtin_memset(weights + whole * FSTEP_BLOCK, 0, FSTEP_BLOCK * sizeof(float));
+    __builtin_memset(gradient + whole * FSTEP_BLOCK, 0, FSTEP_BLOCK * sizeof(float));
+    __builtin_memcpy(weights, span->weights, count * sizeof(float));
+    __builtin_memcpy(gradient, span->gradient, count * sizeof(float));
+    const fstep_int8_span padded = {
+        weights, gradient, {moments[0], moments[1]}, {span->dither[0], span->dither[1]}};
+    kernel(c, coupled, &padded, whole + 1);
+    __builtin_memcpy(span->weights, weights, count * sizeof(float));
+    for (size_t m = 0; m < 2; ++m) {
+        __builtin_memcpy(span->moments[m], moments[m], bytes);
+    }
+}
+
+/* Gives the usual case to the kernel that decodes, updates and encodes at once. */
+void fstep_update_int8(const fstep_config *config, const fstep_run *run,
+                       const fstep_coefficients *c) {
+    static fstep_adam_int8_kernel *const kernels[] = FSTEP_KERNEL_TABLE(adam_int8);
+    fstep_adam_int8_kernel *const kernel = kernels[config->backend];
+    const fstep_slot *slot = run->slot;
+    const fstep_algorithm_id algorithm = config->algorithm->id;
+    if (!kernel || algorithm == FSTEP_SGD || !c->adam.plain || slot->gather_weights ||
+        slot->gather_gradient) {
+        fstep_update_encoded(config, run, c);
+        return;
+    }
+    const bool coupled = algorithm == FSTEP_ADAM && c->adam.weight_decay != 0;
+    for (size_t at = run->begin; at < run->end; at += STRETCH) {
+        const size_t count = fstep_min(STRETCH, run->end - at);
+        uint8_t *first = slot->state + FSTEP_MOMENT_BYTES(at, FSTEP_INT8);
+        const fstep_int8_span span = {
+            .weights = slot->data + at,
+            .gradient = (const float *)slot->gradient->data + at,
+            .moments = {first, first + FSTEP_MOMENT_BYTES(slot->count, FSTEP_INT8)},
+            .dither = {dither_for(config->state, slot, 0, at),
+                       dither_for(config->state, slot, 1, at)},
+        };
+        if (count % FSTEP_BLOCK) {
+            update_padded(kernel, c, coupled, &span, count);
+        } else {
+            kernel(c, coupled, &span, count / FSTEP_BLOCK);
+        }
+    }
+}
+#endif
 
 static bool same_coefficients(const fstep_slot *a, const fstep_slot *b) {
     return a && a->group == b->group && a->step == b->step && a->warm == b->warm;

@@ -2,10 +2,10 @@
 #ifndef FSTEP_KERNELS_H
 #define FSTEP_KERNELS_H
 
+#include "../../base/int8.h"
 #include "../../lanes/lanes.h"
 
-#define FSTEP_SUMS 16       /* partial sums, the same for every vector width */
-#define FSTEP_INT8_HEADER 2 /* bytes before each block of int8 codes */
+#define FSTEP_SUMS 16 /* partial sums, the same for every vector width */
 
 #define FSTEP_SAFE_GRADIENT 0x1p63f /* its square still fits in a float */
 
@@ -47,10 +47,18 @@ typedef struct fstep_span {
     float *moments[FSTEP_MAX_MOMENTS]; /* NULL where unused */
 } fstep_span;
 
-/* Element i is rounded up if its remainder plus (first + i * stride) / 2^32 reaches one. */
+/* Element i is rounded up if its remainder plus (first + i * stride) / 2^32 reaches one. With int8
+ * state, i counts from the start of each block. */
 typedef struct fstep_dither {
     uint32_t first, stride;
 } fstep_dither;
+
+typedef struct fstep_int8_span {
+    float *weights;
+    const float *gradient;
+    uint8_t *moments[2];
+    fstep_dither dither[2];
+} fstep_int8_span;
 
 typedef void fstep_squares_kernel(const float *values, size_t count, float sums[FSTEP_SUMS]);
 typedef void fstep_update_kernel(const fstep_coefficients *coefficients, const fstep_span *span,
@@ -59,6 +67,12 @@ typedef void fstep_decode_kernel(const uint8_t *encoded, size_t count, bool is_s
                                  float *values);
 typedef void fstep_encode_kernel(const float *values, size_t count, bool is_signed,
                                  fstep_dither dither, uint8_t *encoded);
+
+/* For plain coefficients. The scalar backend has none, so that firmware stays small. */
+typedef void fstep_adam_int8_kernel(const fstep_coefficients *coefficients, bool coupled,
+                                    const fstep_int8_span *span, size_t blocks);
+fstep_adam_int8_kernel fstep_adam_int8_avx2, fstep_adam_int8_avx512, fstep_adam_int8_neon;
+#define fstep_adam_int8_scalar NULL
 
 #define FSTEP_DECLARE_KERNELS(backend)                                                             \
     fstep_squares_kernel fstep_add_squares_##backend;                                              \

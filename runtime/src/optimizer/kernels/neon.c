@@ -1,8 +1,11 @@
 #include "kernels.h"
 
 #if FSTEP_HAS_NEON
-#include "../../lanes/neon.h"
+#include "../../lanes/halves/neon.h"
 
-#include "codecs.inc"
+#include "bfloat16.inc"
+#include "int8.inc"
 #include "update.inc"
+
+#include "adam_int8.inc" /* which uses the two above */
 #endif

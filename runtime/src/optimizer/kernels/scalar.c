@@ -1,6 +1,7 @@
 #include "kernels.h"
 
-#include "../../lanes/scalar.h"
+#include "../../lanes/halves/scalar.h"
 
-#include "codecs.inc"
+#include "bfloat16.inc"
+#include "int8.inc"
 #include "update.inc"

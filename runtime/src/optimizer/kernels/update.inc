@@ -75,6 +75,11 @@ FSTEP_INLINE floats average_square(fstep_average c, floats x, floats sample) {
     return c.keep * x + c.gain * sample * sample;
 }
 
+/* The check pass has seen the gradient, but not the weight. */
+FSTEP_INLINE floats adam_gradient(fstep_adam_coefficients c, bool coupled, floats g, floats w) {
+    return coupled ? clamp(g + c.weight_decay * w, FSTEP_SAFE_GRADIENT) : g;
+}
+
 FSTEP_INLINE floats adam_change(fstep_adam_coefficients c, floats m, floats v) {
     return c.step_size * m / (square_root(v) + c.eps);
 }
@@ -86,10 +91,7 @@ FSTEP_INLINE void adam_loop(float scale, fstep_adam_coefficients c, fstep_span s
     size_t i = 0;
     do {
         const floats w = fetch(s.weights + i);
-        floats g = scale * fetch(s.gradient + i);
-        if (coupled) { /* the check pass has seen the gradient, but not the weight */
-            g = clamp(g + c.weight_decay * w, FSTEP_SAFE_GRADIENT);
-        }
+        const floats g = adam_gradient(c, coupled, scale * fetch(s.gradient + i), w);
         const floats m = average(c.first, fetch(s.moments[0] + i), g);
         floats v = average_square(c.second, fetch(s.moments[1] + i), g);
         store_moment(s.moments[0] + i, m);
