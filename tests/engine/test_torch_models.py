@@ -173,6 +173,14 @@ def test_the_model_its_batch_and_the_generators_are_left_alone():
     assert torch.equal(batch[0], before)
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_callers_mode_does_not_matter(mode):
+    model, batch = network(), regression()
+    with mode():
+        module = firmstep.compile(model, batch, loss="mse").session().module
+    assert len(module.parameters) == 5
+
+
 def test_forward_hooks_are_part_of_the_model():
     model = network()
     model[3].register_forward_hook(lambda _, inputs, y: y * inputs[0])
@@ -217,5 +225,6 @@ def test_a_bad_whole_number_refuses_the_step(function, bad):
     session = firmstep.compile(Probe(function, (4,)), (x, numbers)).session()
     session.train_step(x, numbers)
     numbers[3] = bad
-    with pytest.raises(firmstep.InvalidArgument, match=r"Probe\.forward"):
+    cause = "computed a whole number beyond" if bad > 10 else "got the label or index"
+    with pytest.raises(firmstep.InvalidArgument, match=rf"Probe\.forward {cause}"):
         session.train_step(x, numbers)

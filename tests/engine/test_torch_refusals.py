@@ -110,6 +110,8 @@ FUNCTIONS = {
     "a hook": (lambda _, x: x.requires_grad and x.register_hook(abs), "gradient hook"),
     "a custom backward": (lambda _, x: Reversed.apply(x), "autograd.Function Reversed"),
     "a gradient": (lambda f, x: torch.autograd.grad(x.sum(), f.bias), "takes a gradient inside"),
+    "requires_grad_": (lambda f, x: f.bias.requires_grad_(False), "turns requires_grad off"),
+    "requires_grad": (lambda f, x: setattr(f.bias, "requires_grad", False), "requires_grad off"),
     "backward": (lambda _, x: x.sum().backward(), "takes a gradient inside"),
     "writing to .data": (round_unseen, "changed in place under no_grad, or through .data"),
     "writing in no_grad": (clamp_in_no_grad, "changed in place under no_grad, or through .data"),
@@ -207,6 +209,12 @@ def test_weights_that_are_not_float32(dtype):
     batch = [np.arange(3), BATCH[1]]
     assert f"'0.weight' is {dtype}" in refusal(model, batch)
     assert f"embedding is {dtype}, as '0.weight' is" in refusal(model, batch, freeze=["0.*"])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript():
+    with pytest.raises(firmstep.InvalidArgument, match=r"layer '0' .* it is TorchScript"):
+        TorchModel(nn.Sequential(torch.jit.script(nn.Linear(4, 4))))
 
 
 def test_a_lazy_layer():

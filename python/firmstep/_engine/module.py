@@ -111,6 +111,8 @@ class Module:
         if error.reason != lib.FSTEP_BAD_INDEX:
             return exception_for(error)
         bad = lib.fstep_get_bad_index(self.cdata)
+        if bad.index == np.inf:  # how a program checks its arithmetic on whole numbers
+            return InvalidArgument(f"{text(error.subject)} computed a whole number beyond 2^24")
         message = (
             f"{text(error.subject)} got the label or index {bad.index:.9g}, "
             f"but takes 0 to {bad.limit - 1}"

@@ -28,6 +28,7 @@ class Loan(ExitStack):
         self._model, self._weights, self._training = model, weights, training
 
     def __enter__(self) -> "Loan":
+        self.enter_context(torch.inference_mode(False))
         self.enter_context(torch.random.fork_rng(devices=[]))
         self.callback(random.setstate, random.getstate())
         self.callback(np.random.set_state, np.random.get_state())

@@ -1,6 +1,6 @@
 """The node that each torch tensor holds, kept true through views and in-place writes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -89,6 +89,10 @@ class Memory:
 
     def is_live(self, tensor: Tensor) -> bool:
         return self.block(tensor).node is not None
+
+    def any_is_live(self, tensors: Sequence[Tensor]) -> bool:
+        """It looks at them all, because the first look at a tensor is what finds a stale one."""
+        return sum(map(self.is_live, tensors)) > 0
 
     def requires_grad(self, tensor: Tensor) -> bool:
         alias = self._alias(tensor)

@@ -51,6 +51,10 @@ class TorchModel:
     ) -> None:
         if loss is not None and loss not in NAMED_LOSSES:
             raise InvalidArgument(f"loss must be None or one of {NAMED_LOSSES}, not {loss!r}")
+        for path, layer in model.named_modules():
+            if isinstance(layer, torch.jit.ScriptModule):
+                cause = "it is TorchScript; give the module that it was made from"
+                raise InvalidArgument(refusal(describe(path, type(layer).__name__), cause))
         if train is not None and not train:
             raise InvalidArgument("train= holds no pattern, so nothing would be trained")
         self._model, self._loss, self._keywords = model, loss, keywords and _listed(keywords)

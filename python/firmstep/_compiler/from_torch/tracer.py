@@ -107,12 +107,13 @@ class Tracer(TorchDispatchMode):
         if increments and (name := memory.block(args[0]).name) and name in self.counts:
             self.counts[name] += args[1]
             return args[0]
-        live = op.is_random or (op.reads_values and any([*map(memory.is_live, given)]))
+        live = op.is_random or (op.reads_values and memory.any_is_live(given))
         if not op.rule and op.decomposes and (live or op.func.is_view):
             with self:
                 return op.func.decompose(*args, **kwargs)
         if (live and not op.rule) or op.name == "_has_compatible_shallow_copy_type":
-            [*map(memory.read, given)]  # which may find a more telling cause
+            for tensor in given:
+                memory.read(tensor)  # which may find a more telling cause
             raise InvalidArgument(op.refusal())
 
         if op.changes_shape and op.name != "detach" and memory.block(args[0]).lasting:
@@ -208,6 +209,7 @@ def _alias(a: Tensor, b: Tensor) -> bool:
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.apply_, Tensor.__array__, Tensor.__dlpack__}
 _READERS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__}  # as `torch.Tensor([x])` uses
 _BUILDERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_SWITCHES = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
 _DERIVERS = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 
 
@@ -221,6 +223,9 @@ class _PythonCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
             return self._memory.requires_grad(args[0])
+        switches_off = func in _SWITCHES and False in (*args[1:], *(kwargs or {}).values())
+        if switches_off and self._memory.requires_grad(args[0]):
+            raise InvalidArgument("it turns requires_grad off inside forward; use .detach()")
         if func in _DERIVERS:
             raise InvalidArgument("it takes a gradient inside forward; write the derivative out")
         read = args[:1] if func in _READERS else ()

@@ -1,5 +1,6 @@
 """Reading and writing parts of a tensor, and checking whole numbers."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,7 +20,7 @@ from ..primitives.movement import (
     reshape,
 )
 from ..shapes import Shape, full, most
-from .arithmetic import Formula, negation
+from .arithmetic import Formula
 
 EXACT = 1 << 24
 """Float32 holds every whole number below this."""
@@ -33,17 +34,12 @@ def known(x: Node) -> Array | None:
     return x.op.values if isinstance(x.op, Constant) else None
 
 
-def checked(x: Node, holds: Node) -> Node:
-    """`x`, in a step that is refused unless the condition holds everywhere.
-
-    A lookup does the refusing. NaN would not do, because a comparison swallows it.
-    """
-    return x + index_select(constant([0]), 0, negation(holds))
-
-
 def exact(x: Node) -> Node:
-    """The result of arithmetic on whole numbers, which must not have been rounded."""
-    return checked(x, less(absolute(x), EXACT))
+    """The result of arithmetic on whole numbers, in a step that is refused if it may be rounded.
+
+    A lookup at infinity does the refusing. NaN would not do, because a comparison swallows it.
+    """
+    return x + index_select(constant([0]), 0, where(less(absolute(x), EXACT), 0, math.inf))
 
 
 def positions(size: int, axes_after: int = 0) -> Node:
