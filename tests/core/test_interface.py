@@ -13,7 +13,7 @@ from firmstep.lowlevel import ffi, lib
 from support.optimizers import ones, run_python
 
 #: The folders that need more than NumPy.
-EXTRAS = {"torch", "executorch", "ort", "_tracing", "from_torch", "from_onnx", "onnx_file"}
+EXTRAS = {"torch", "executorch", "ort", "_tracing", "from_torch", "from_onnx"}
 CODES = {
     firmstep.InvalidState: 0x02,
     firmstep.InvalidArgument: 0x12,

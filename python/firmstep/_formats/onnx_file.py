@@ -132,10 +132,14 @@ def _load_external_data(tensor: Any, path: str) -> None:
 def _separate_merged_tensors(graph: Any) -> None:
     """Exporters store equal tensors once. In a new model, that makes one tensor of all the ones
     in its norms' gains and variances, and another of all its zeros. Training must part them."""
-    holders = _holders(graph)
+    holders, room = _holders(graph), MAX_FILE_BYTES
 
     def add_copy(original: str, name: str) -> None:
-        graph.initializer.append(numpy_helper.from_array(array_of(holders[original]), name))
+        nonlocal room
+        values = array_of(holders[original])
+        if (room := room - values.nbytes) < 0:
+            raise Malformed(f"repeats tensors such as '{original}' to over 2 GiB")
+        graph.initializer.append(numpy_helper.from_array(values, name))
 
     for index, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "Identity" and node.input[0] in holders:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
 from ..._base.errors import InvalidArgument
 from ..._base.tensors import Array
@@ -35,8 +36,10 @@ def fold(node: Any, inputs: Mapping[str, Any], opset: int) -> list[Array]:
 
     if _most_elements(node.op_type, [inputs[name] for name in node.input if name]) > _LARGEST:
         raise InvalidArgument(f"it makes a constant of over {_LARGEST:,} elements")
+    ports = ([*map(helper.make_empty_tensor_value_info, names)] for names in (inputs, node.output))
+    graph = helper.make_graph([node], "folded", *ports)
     with np.errstate(all="ignore"):
-        results = ReferenceEvaluator(node, opsets={"": opset}).run(None, dict(inputs))
+        results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(inputs))
     return [np.asarray(result) for result in results]
 
 

@@ -44,7 +44,7 @@ def signature_of(file: OnnxFile) -> Signature:
 
 
 def check_fits(ports: Sequence[Port], arrays: Sequence[Array]) -> None:
-    """The first axis may differ from the file's. It is the batch."""
+    """A model that was exported for one row takes any number, since it is applied to each."""
     for port, array in zip(ports, arrays, strict=True):
         sizes = zip(port.shape[1:], array.shape[1:], strict=False)
         wrong = array.ndim != len(port.shape) or any(a not in (None, b) for a, b in sizes)
@@ -52,6 +52,11 @@ def check_fits(ports: Sequence[Port], arrays: Sequence[Array]) -> None:
             wanted = ", ".join(["rows", *(str(size or "any") for size in port.shape[1:])])
             raise InvalidArgument(
                 f"the model's input '{port.name}' has the shape ({wanted}), not {array.shape}"
+            )
+        if port.shape and port.shape[0] not in (None, 1, len(array)):
+            raise InvalidArgument(
+                f"the model's input '{port.name}' was exported for {port.shape[0]} rows, but the "
+                f"example has {len(array)}; give that many, or export it with a dynamic batch axis"
             )
 
 

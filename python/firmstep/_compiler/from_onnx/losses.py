@@ -1,24 +1,30 @@
 """Puts a loss on a model's output, which in an inference graph is often a probability already."""
 
+import math
+
 from ..._base.errors import InvalidArgument
 from ..graph import Constant, Input, Node, add, divide, multiply, scalar_value, subtract
 from ..layers import losses
 from ..layers.activations import log_softmax, softplus
-from ..layers.arithmetic import square
+from ..layers.arithmetic import clamp, square
 from ..layers.indexing import one_hot
-from ..primitives.elementwise import absolute, log, sigmoid
+from ..primitives.elementwise import absolute, log, sigmoid, where
 from ..primitives.movement import Assemble, Reduce, Reshape, View, permute, reshape
 from ..primitives.statistics import Softmax
 from ..shapes import elements, full
 
+_MOVES = View, Reshape, Assemble
+_TINY = 1e-30
 
-def own_loss(output: Node) -> Node:
-    if elements(output.shape) != 1:
+
+def own_loss(output: Node, runs: int) -> Node:
+    """A model that was exported for one row is run once for each, and its losses are averaged."""
+    if elements(output.shape) != runs:
         raise InvalidArgument(
             f"the model's first output has the shape {output.shape}, so it is no loss; "
             f"give loss=, as one of {', '.join(losses.NAMED_LOSSES)}"
         )
-    return reshape(output, ())
+    return losses.reduced(output, "mean")
 
 
 def named_loss(name: str, output: Node, targets: Node) -> Node:
@@ -75,17 +81,34 @@ def _logarithm(x: Node) -> Node | None:
         return -softplus(-logits)
     if isinstance(x.op, Softmax):
         return log_softmax(x.inputs[0], x.op.axes)
-    if isinstance(x.op, View | Reshape | Assemble):
+    if isinstance(x.op, _MOVES):
         inner = [found for piece in x.inputs if (found := _logarithm(piece))]
         return Node(x.op, tuple(inner), x.shape) if len(inner) == len(x.inputs) else None
-    if x.op == divide and (numerator := _logarithm(x.inputs[0])):
+    is_normalised = x.op == divide and not isinstance(x.inputs[1].op, Constant)
+    if is_normalised and (numerator := _logarithm(x.inputs[0])):
         return numerator - log(x.inputs[1])
-    return log(x) if _mixes_softmaxes(x) else None
+    low, high = _bounds(x)
+    return log(clamp(x, _TINY, None)) if low >= 0 and high <= 1 + 1e-6 else None
 
 
-def _mixes_softmaxes(x: Node) -> bool:
-    """As the average of an ensemble does."""
-    if x.op in (add, multiply, divide) or isinstance(x.op, View | Reshape | Assemble | Reduce):
-        parts = [part for part in x.inputs if not isinstance(part.op, Constant)]
-        return bool(parts) and all(map(_mixes_softmaxes, parts))
-    return isinstance(x.op, Softmax)
+def _bounds(x: Node) -> tuple[float, float]:
+    """Of its values. They show that an ensemble's average, say, is still a probability."""
+    op, unknown = x.op, (-math.inf, math.inf)
+    if isinstance(op, Constant):
+        return op.values.min(), op.values.max()
+    if isinstance(op, Softmax) or op == sigmoid:
+        return 0, 1
+    if op not in (add, multiply, divide, where) and not isinstance(op, (*_MOVES, Reduce)):
+        return unknown
+    parts = []
+    for part in x.inputs[1:] if op == where else x.inputs:
+        parts.append(_bounds(part))
+        if parts[-1] == unknown or (op == divide and parts[1:] and parts[1][0] <= 0):
+            return unknown
+    if op in (add, multiply, divide):
+        ends = [op.formula(a, b) for a in parts[0] for b in parts[1]]  # type: ignore[attr-defined]
+    else:
+        is_sum = isinstance(op, Reduce) and op.mode == "sum"
+        terms = elements(x.inputs[0].shape) // elements(x.shape) if is_sum else 1
+        ends = [end * terms for part in parts for end in part]
+    return min(ends), max(ends)

@@ -41,6 +41,7 @@ class OnnxModel:
         self._inputs, outputs, _ = signature_of(self.file)
         self._outputs = [port.name for port in outputs[: 1 if loss else 2]]
         self._translator = Translator(self.file, choose_trained(self.file, train, freeze))
+        self._has_seen_example = False
         if keywords:
             ports, given = {port.name: port for port in self._inputs}, keywords[: len(self._inputs)]
             if set(given) != ports.keys():
@@ -48,14 +49,9 @@ class OnnxModel:
             self._inputs = [ports[name] for name in given]
 
     def trace(self, batch: Sequence[Array]) -> Trace:
-        names = [f"'{port.name}'" for port in self._inputs] + ["the targets"] * bool(self._loss)
-        if len(batch) != len(names):
-            hint = "; to train on targets, give loss=" if len(batch) > len(names) else ""
-            raise InvalidArgument(
-                f"the batch needs {', '.join(names)}, but has {len(batch)} "
-                f"array{'s' * (len(batch) > 1)}{'' if self._loss else hint}"
-            )
-        check_fits(self._inputs, batch[: len(self._inputs)])
+        if not self._has_seen_example:
+            self._check_example(batch)
+            self._has_seen_example = True
         dtypes = [port.dtype.name for port in self._inputs]
         if self._loss:
             are_labels = self._loss == "cross_entropy" and batch[-1].dtype.kind != "f"
@@ -68,9 +64,19 @@ class OnnxModel:
             if self._loss:
                 loss, others = named_loss(self._loss, first, inputs[-1]), [first]
             else:
-                loss = own_loss(first)
+                loss = own_loss(first, len(batch[0]) if self._inputs[0].shape[:1] == (1,) else 1)
         states = self._translator.states()
         return Trace(tuple(inputs), states, loss, {}, {}, loss, others[0] if others else None)
+
+    def _check_example(self, batch: Sequence[Array]) -> None:
+        names = [f"'{port.name}'" for port in self._inputs] + ["the targets"] * bool(self._loss)
+        if len(batch) != len(names):
+            hint = "; to train on targets, give loss=" if len(batch) > len(names) else ""
+            raise InvalidArgument(
+                f"the batch needs {', '.join(names)}, but has {len(batch)} "
+                f"array{'s' * (len(batch) > 1)}{'' if self._loss else hint}"
+            )
+        check_fits(self._inputs, batch[: len(self._inputs)])
 
     def own_loss(self, batch: Sequence[Array], training: bool) -> float:
         """That of a single row, in NumPy. Only there may a model do what no trace has shown."""

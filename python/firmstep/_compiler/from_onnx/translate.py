@@ -17,7 +17,6 @@ from .folding import can_fold, fold
 from .interface import Port
 from .operators import OPERATORS, Call
 
-OLDEST_OPSET = 11
 _DOMAINS = ("", "ai.onnx", "ai.onnx.ml")
 _FLOAT = np.dtype("float32")
 
@@ -29,7 +28,7 @@ class Translator:
         self._file = file
         self._states = {name: State(name, True, file.tensors[name]) for name in trained}
         versions = [x.version for x in file.model.opset_import if x.domain in _DOMAINS[:2]]
-        self._opset = max(versions, default=OLDEST_OPSET)
+        self._opset = max(versions, default=1)
 
     def states(self) -> tuple[Node, ...]:
         return tuple(Node(state, (), state.values.shape) for state in self._states.values())
@@ -109,8 +108,6 @@ class _Walk:
     def _apply(self, node: Any) -> None:
         if node.domain not in _DOMAINS:
             raise InvalidArgument(f"it belongs to '{node.domain}', and is no standard operator")
-        if self._opset < OLDEST_OPSET and node.domain != "ai.onnx.ml":
-            _check_unchanged_since(self._opset, node.op_type)
         if node.op_type == "Constant":
             if node.output[0] not in self._values:  # one in a branch
                 self.define(node.output[0], array_of(node.attribute[0]), _FLOAT)
@@ -152,14 +149,6 @@ class _Walk:
                 raise InvalidArgument(f"its result is empty, with the shape {result.shape}")
             if result is not None:
                 self.define(name, result, operator.dtype(call, attributes))
-
-
-def _check_unchanged_since(opset: int, kind: str) -> None:
-    """Opset 7 brought today's broadcasting. Later changes show in an operator's attributes."""
-    if opset < 7 or kind == "Resize":
-        raise InvalidArgument(
-            f"the model has opset {opset}; export it with opset {OLDEST_OPSET} or later"
-        )
 
 
 def _plain(value: Any) -> Any:

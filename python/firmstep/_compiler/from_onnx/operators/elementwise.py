@@ -32,6 +32,10 @@ def _shrink(x: Node, bias: float = 0, lambd: float = 0.5) -> Node:
     return f.where(f.at_most(f.absolute(x), lambd), 0, x - f.sign(x) * bias)
 
 
+def _is_infinite(x: Node, detect_negative: int = 1, detect_positive: int = 1) -> Node:
+    return f.equal(x, -math.inf) * detect_negative + f.equal(x, math.inf) * detect_positive
+
+
 _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "Abs": f.absolute,
     "Ceil": lambda x: -f.floor(-x),
@@ -60,7 +64,6 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "HardSwish": activations.hardswish,
     "LeakyRelu": lambda x, alpha=0.01: activations.leaky_relu(x, alpha),
     "Mish": activations.mish,
-    "PRelu": activations.leaky_relu,
     "Relu": f.relu,
     "Selu": _selu,
     "Shrink": _shrink,
@@ -76,7 +79,7 @@ _TESTS: dict[str, Callable[..., Node]] = {
     "Equal": f.equal,
     "Greater": lambda a, b: f.less(b, a),
     "GreaterOrEqual": lambda a, b: f.at_most(b, a),
-    "IsInf": lambda x: f.equal(f.absolute(x), math.inf),
+    "IsInf": _is_infinite,
     "IsNaN": lambda x: negation(f.equal(x, x)),
     "Less": f.less,
     "LessOrEqual": f.at_most,
@@ -110,7 +113,8 @@ def _divide(a: Node, b: Node, call: Call) -> Node:
 
 
 @operator("Mod")
-def _modulo(a: Node, b: Node, fmod: int = 0) -> Node:
+def _modulo(a: Node, b: Node, call: Call, fmod: int = 0) -> Node:
+    require(call.dtypes[0].kind != "f", "the remainder of real numbers")
     return a - truncate(a / b) * b if fmod else remainder(a, b)
 
 
@@ -119,6 +123,12 @@ def _power(a: Node, b: Node, call: Call) -> Node:
     require(call.dtypes[0].kind == "f", "powers of whole numbers")
     exponent = scalar_value(b)
     return power(a, b if exponent is None or b.rank > a.rank else exponent)
+
+
+@operator("PRelu")
+def _prelu(x: Node, slope: Node, call: Call) -> Node:
+    require(call.opset >= 7, "it before opset 7")
+    return activations.leaky_relu(x, slope)
 
 
 @operator("Clip")

@@ -127,6 +127,7 @@ def _pad(
     if mode == "constant":
         return pad(x, margins, np.ravel(value or 0).item())
     require(mode in ("reflect", "edge", "wrap"), f"the mode {mode}")
+    require(min(pads) >= 0, f"negative pads in the mode {mode}")
     return pad_from_inside(x, tuple(margins), mode)
 
 
@@ -173,7 +174,8 @@ def _depth_to_space(x: Node, blocksize: int, mode: str = "DCR") -> Node:
 
 
 @operator("SpaceToDepth")
-def _space_to_depth(x: Node, blocksize: int) -> Node:
+def _space_to_depth(x: Node, blocksize: int, mode: str = "DCR") -> Node:
     (rows, channels, height, width), n = full(x.shape), blocksize
-    x = permute(reshape(x, (rows, channels, height // n, n, width // n, n)), [0, 3, 5, 1, 2, 4])
+    order = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+    x = permute(reshape(x, (rows, channels, height // n, n, width // n, n)), order)
     return reshape(x, (rows, channels * n * n, height // n, width // n))

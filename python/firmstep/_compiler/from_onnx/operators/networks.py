@@ -7,10 +7,13 @@ from typing import Any
 from ...._base.errors import InvalidArgument
 from ...graph import Node
 from ...layers import norms, pooling
+from ...layers.activations import log_softmax
 from ...layers.losses import cross_entropy
 from ...primitives.convolution import Margins, convolution
+from ...primitives.elementwise import sqrt
 from ...primitives.movement import permute
 from ...primitives.product import einsum, matmul
+from ...primitives.statistics import centre, variance
 from ...shapes import Ints, full, most
 from .table import Call, axis_of, operator, require
 
@@ -18,10 +21,10 @@ _NOT_FOR_INFERENCE = "its training mode; export the model in evaluation mode"
 
 
 @operator("MatMul")
-def _matmul(a: Node, b: Node) -> Node:
+def _matmul(a: Node, b: Node, start: Node | None = None) -> Node:
     if a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
         raise InvalidArgument(f"the shapes {a.shape} and {b.shape} do not make a product")
-    return matmul(a, b)
+    return matmul(a, b, start)
 
 
 @operator("Gemm")
@@ -34,11 +37,10 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
+    require(b.rank == 2 and (a.rank == 2 or not transA), "transposing more than a matrix")
     a, b = (permute(x, [1, 0]) if flip else x for x, flip in ((a, transA), (b, transB)))
-    if (a.rank, b.rank) != (2, 2) or a.shape[1] != b.shape[0]:
-        raise InvalidArgument(f"the shapes {a.shape} and {b.shape} do not make a product")
     start = c * beta if c and beta != 1 else c
-    return matmul(a, b, start) if alpha == 1 else matmul(a, b) * alpha + (start or 0)
+    return _matmul(a, b, start) if alpha == 1 else _matmul(a, b) * alpha + (start or 0)
 
 
 @operator("Einsum")
@@ -226,8 +228,10 @@ def _layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Node:
-    return norms.layer_norm(x, x.rank - axis_of(x.rank, axis), gain, bias, epsilon)
+) -> tuple[Node, Node, Node]:
+    axes = range(axis_of(x.rank, axis), x.rank)
+    result = norms.layer_norm(x, len(axes), gain, bias, epsilon)
+    return result, centre(x, axes), 1 / sqrt(variance(x, axes) + epsilon)
 
 
 @operator("RMSNormalization")
@@ -251,10 +255,11 @@ def _loss(normalised: bool) -> Any:
         x: Node,
         labels: Node,
         weights: Node | None = None,
-        ignore_index: float = math.nan,  # which equals no label
+        ignore_index: Any = math.nan,  # which equals no label
         reduction: str = "mean",
-    ) -> Node:
-        return cross_entropy(x, labels, weights, reduction, ignore_index, normalised=normalised)  # type: ignore[arg-type]
+    ) -> tuple[Node, Node]:
+        loss = cross_entropy(x, labels, weights, reduction, ignore_index, normalised=normalised)
+        return loss, log_softmax(x, [1])
 
     return translate
 
