@@ -31,6 +31,8 @@ for name in "${names[@]}"; do
     folders=("$work/corpus")
     if [[ -d tests/fuzz/seeds/$name ]]; then
         folders+=("tests/fuzz/seeds/$name")
+    elif [[ $name == program ]]; then
+        cp tests/core/programs/*.fprog "$work/corpus"
     fi
     echo "Fuzzing $name for $seconds s"
     "${fuzzer[@]}" -max_total_time="$seconds" -timeout=20 -artifact_prefix="$work/" "${folders[@]}"

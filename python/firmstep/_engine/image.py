@@ -3,12 +3,14 @@
 import json
 import mmap
 import os
+import weakref
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .._base.errors import InvalidExternalData, call, text
+from .._base.errors import InvalidExternalData, InvalidState, call, text
 from .._base.files import FilePath, reading, replacing
 from .._base.tensors import Array
 from .._formats.kinds import OPENING_BYTES, PROGRAM, check_replaceable, kind_of
@@ -20,7 +22,15 @@ _DTYPES = {
     getattr(lib, f"FSTEP_{name.upper()}"): np.dtype(name)
     for name in ("float32", "int8", "int32", "int64", "uint8", "bool")
 }
+_NUMBERS = [np.dtype(code) for code in "?bBhHiIqQefd"]
 _CHECKED_FROM = ffi.offsetof("fstep_program", "size")
+_SOUND_NOTES: dict[str, Callable[[Any], bool]] = {
+    "settings": lambda value: isinstance(value, dict) and "optimizer" in value,
+    "budget": lambda value: value is None or (isinstance(value, int) and value >= 0),
+    "identity": lambda value: isinstance(value, int | None),
+    "fixed rows": lambda value: isinstance(value, str | None),
+    "output dtype": lambda value: value is None or value in map(str, _NUMBERS),
+}
 
 
 class TensorInfo(NamedTuple):
@@ -41,9 +51,32 @@ class TensorInfo(NamedTuple):
         return stored.transpose(np.argsort(self.order))
 
 
+class MappedFile:
+    """Saving puts a new file in its place, which does no harm. But `cp` writes into this one, and
+    would change the frozen weights and the verified code under a session."""
+
+    def __init__(self, file: BinaryIO, origin: str) -> None:
+        self._descriptor, self._origin = os.dup(file.fileno()), origin
+        weakref.finalize(self, os.close, self._descriptor)
+        self._first_stamp = self._stamp()
+
+    def _stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def check_unchanged(self) -> None:
+        if self._stamp() != self._first_stamp:
+            raise InvalidState(
+                f"{self._origin} was written to while in use; keep the training with "
+                "optimizer.save, and load the program again"
+            )
+
+
 class Image:
-    def __init__(self, data: Array, origin: str = "the program") -> None:
-        self.data, self.origin = data, origin
+    def __init__(
+        self, data: Array, origin: str = "the program", mapped: MappedFile | None = None
+    ) -> None:
+        self.data, self.origin, self.mapped = data, origin, mapped
         self.source: Any = None  # the OnnxFile, if it was compiled from one in this process
         opened = ffi.new("fstep_program **")
         call(
@@ -69,6 +102,9 @@ class Image:
             raise InvalidExternalData(
                 f"{origin} is corrupt: its notes are no JSON object"
             ) from None
+        for key, is_sound in _SOUND_NOTES.items():
+            if not is_sound(self.notes.get(key)):
+                raise InvalidExternalData(f"{origin} is corrupt: its note {key!r} makes no sense")
 
     @classmethod
     def read(cls, path: FilePath) -> "Image":
@@ -78,11 +114,17 @@ class Image:
                 raise InvalidExternalData(f"{path} is {kind.title}, not a firmstep program")
             if os.fstat(file.fileno()).st_size < _MAPPED_FROM:
                 return cls(np.fromfile(file, np.uint8), os.fspath(path))
+            mapped = MappedFile(file, os.fspath(path))
             data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-        # Writing makes the pages of the code our own, so nobody can change it once it is verified.
+        # Writing makes the pages of the code our own, in case the file is edited during a step.
         header = ffi.cast("fstep_program *", ffi.from_buffer(data))
         data[: header.state.offset : mmap.PAGESIZE] |= 0
-        return cls(data, os.fspath(path))
+        return cls(data, os.fspath(path), mapped)
+
+    def check_unchanged(self) -> None:
+        """Comes before any use of `data`, `header` or a tensor's `cdata`."""
+        if self.mapped:
+            self.mapped.check_unchanged()
 
     def section(self, name: str) -> Array:
         section = getattr(self.header, name)

@@ -9,7 +9,7 @@ from .._base.data import as_input_of, as_numbers
 from .._base.errors import InvalidArgument
 from .._base.tensors import Array, format_shape
 from ..lowlevel import ffi
-from .image import Image
+from .image import Image, TensorInfo
 
 
 class Inputs:
@@ -23,11 +23,14 @@ class Inputs:
         self._fixed_because = image.notes.get("fixed rows")
         self._counted = next((i for i, t in enumerate(self.tensors) if t.per_row), None)
         self._count = len(inputs)
+        self._mapped = image.mapped
         self._expected: list[tuple[Any, ...]] | None = None
         self._expected_rows = 0
 
     def pointers(self, batch: Sequence[Any]) -> tuple[list[Any], int]:
         """And the number of rows. Nearly every batch is like the last, and takes a shortcut."""
+        if self._mapped:
+            self._mapped.check_unchanged()
         try:
             if [(type(x), x.shape, x.dtype, x.flags.aligned) for x in batch] == self._expected:
                 return list(map(ffi.from_buffer, batch)), self._expected_rows
@@ -35,7 +38,7 @@ class Inputs:
             pass
         arrays = self.convert(batch)
         rows = self.rows[-1] if self._counted is None else self.rows_of(arrays[self._counted])
-        self.check_shapes(arrays, rows)
+        self.check_shapes(self.tensors, arrays, rows)
         if rows not in self.rows:
             raise InvalidArgument(self._wrong_rows(rows))
         if len(arrays) == self._count:
@@ -62,13 +65,19 @@ class Inputs:
     def rows_of(array: Array) -> int:
         return len(array) if array.ndim else 0
 
-    def check_shapes(self, arrays: Sequence[Array], rows: int) -> None:
-        for tensor, array in zip(self.tensors, arrays, strict=True):
+    def check_shapes(
+        self, tensors: Sequence[TensorInfo], arrays: Sequence[Array], rows: int
+    ) -> None:
+        for tensor, array in zip(tensors, arrays, strict=True):
             if array.shape != tensor.shape(rows):
                 wanted = format_shape(tensor.shape(rows))
                 if tensor.per_row and array.shape[1:] != tensor.sizes[1:]:
-                    wanted = f"({', '.join(map(str, ['rows', *tensor.sizes[1:]]))})"
-                elif self._fixed_because and array.shape[1:] == tensor.sizes[1:]:
+                    wanted = " x ".join(map(str, ["rows", *tensor.sizes[1:]]))
+                elif (
+                    self._fixed_because
+                    and not tensor.per_row
+                    and array.shape[1:] == tensor.sizes[1:]
+                ):
                     wanted += f" (as in the example, which {self._fixed_because} depends on)"
                 raise InvalidArgument(
                     f"{tensor.name} must have the shape {wanted}, not {format_shape(array.shape)}"

@@ -10,7 +10,7 @@ from .._base.arena import Arena
 from .._base.arguments import choose
 from .._base.cpu import BACKENDS
 from .._base.data import as_numbers
-from .._base.errors import Error, InvalidArgument, call, exception_for, text
+from .._base.errors import Error, InvalidArgument, InvalidExternalData, call, exception_for, text
 from .._base.files import FilePath, expand
 from .._base.tensors import Array
 from .._base.threads import Threads
@@ -18,6 +18,7 @@ from .._base.torch_memory import copy_into_model
 from ..lowlevel import ffi, lib
 from .image import Image
 from .inputs import Inputs
+from .prediction import Predictor
 from .source import source_model
 
 NOISE_COUNT = "firmstep.noise_count"
@@ -52,7 +53,7 @@ class Module:
         self.inputs = Inputs(image, lib.FSTEP_TRAINING)
         self.batch_sizes = self.inputs.rows
         self._evaluation_inputs = Inputs(image, lib.FSTEP_EVALUATION)
-        self._prediction_inputs = Inputs(image, lib.FSTEP_PREDICTION, only_used=True)
+        self._predictor = Predictor(image)
 
     def _views(self, find: Any, *roles: str) -> Mapping[str, Array]:
         return MappingProxyType(
@@ -80,31 +81,16 @@ class Module:
 
     def predict(self, *given: Any) -> Array:
         """The model's output in evaluation mode, for any number of rows."""
-        inputs, (output,) = self._prediction_inputs, self._image.with_role("output")
-        if not self._image.header.routines[lib.FSTEP_PREDICTION].code.size:
-            raise InvalidArgument(
-                f"the program {text(lib.fstep_reason_text(lib.FSTEP_NO_ROUTINE))}"
-            )
-        arrays, most = inputs.convert(given), inputs.rows[-1]
-        if output.per_row:
-            counted = [x for x, t in zip(arrays, inputs.tensors, strict=True) if t.per_row]
-            rows = inputs.rows_of(counted[0]) if counted else most
-        else:
-            rows = most
-        inputs.check_shapes(arrays, rows)
-        result, error = np.empty(output.shape(rows), np.float32), ffi.new("fstep_error *")
-        for start in range(0, rows, most):
-            taken = slice(start, start + most)
-            batch = [
-                x[taken] if t.per_row else x for x, t in zip(arrays, inputs.tensors, strict=True)
-            ]
-            part = ffi.from_buffer(
-                "float[]", result[start * output.sizes[0] :] if start else result
-            )
-            with self.lock:
-                if lib.fstep_predict(self.cdata, *inputs.pointers(batch), part, error):
-                    raise self.refusal(error, arrays)
-        return result.astype(self._image.notes.get("output dtype", "float32"), copy=False)
+        return self._predictor.predict(self._predict_batch, given)
+
+    def _predict_batch(self, batch: Sequence[Array], output: Array, data: Sequence[Array]) -> None:
+        error = ffi.new("fstep_error *")
+        with self.lock:
+            inputs, rows = self._predictor.inputs.pointers(batch)
+            if lib.fstep_predict(
+                self.cdata, inputs, rows, ffi.from_buffer("float[]", output), error
+            ):
+                raise self.refusal(error, data)
 
     def refusal(self, error: Any, batch: Sequence[Any]) -> Error:
         """The exception for the fstep_error of a run. It finds the row at fault, where it can."""
@@ -129,12 +115,16 @@ class Module:
         A name that ends in .onnx gets the ONNX model that was compiled, with the current weights.
         A loaded program does not hold that model, so give its path as `source`.
         """
-        if source is not None or expand(path).lower().endswith(".onnx"):
-            model = source_model(self._image, source)
-            with self.lock:
-                return model.save(path, self.parameters)
-        first = self._image.with_role("weight", "buffer", "counter")[0].cdata
         with self.lock:
+            for name, values in self.parameters.items():
+                if not np.isfinite([values.min(), values.max()]).all():
+                    raise InvalidExternalData(
+                        f"{path} is not saved: {name!r} holds NaN or infinity"
+                    )
+            if source is not None or expand(path).lower().endswith(".onnx"):
+                return source_model(self._image, source).save(path, self.parameters)
+            self._image.check_unchanged()
+            first = self._image.with_role("weight", "buffer", "counter")[0].cdata
             start = (
                 ffi.cast("char *", lib.fstep_get_engine_values(self.cdata, first)) - first.offset
             )

@@ -6,7 +6,7 @@ from typing import Any
 from .._base.arena import Arena
 from .._base.arguments import choose
 from .._base.budget import parse_budget
-from .._base.errors import MemoryAllocationFailed
+from .._base.errors import InvalidArgument, InvalidExternalData, MemoryAllocationFailed
 from .._base.files import FilePath
 from .._base.sizes import format_shortfall
 from .._base.threads import thread_pool
@@ -33,6 +33,7 @@ class Program:
 
     def save(self, path: FilePath) -> None:
         """Writes one .fprog file. Whenever power fails, `path` is the whole old file or the new."""
+        self.image.check_unchanged()
         self.image.write(path, self.image.section("state"))
 
     def save_c_folder(self, path: FilePath, **settings: Any) -> None:
@@ -62,6 +63,7 @@ class Program:
             settings: `optimizer`, `accumulate`, and the optimizer's keywords, such as `lr`.
                 Those that `compile` was given are the defaults.
         """
+        self.image.check_unchanged()
         image, compiled = self.image, self.image.notes["settings"]
         if settings.get("optimizer", compiled["optimizer"]) != compiled["optimizer"]:
             compiled = {k: v for k, v in compiled.items() if k in ("state_dtype", "accumulate")}
@@ -111,4 +113,9 @@ def _arena_for(required: int, budget: int | None, buffer: Any) -> Arena:
 
 def load_program(path: FilePath) -> Program:
     """Opens and verifies a .fprog file. The frozen weights of a large one stay in the file."""
-    return Program(Image.read(path))
+    program = Program(Image.read(path))
+    try:
+        _ = program.plan  # which checks the settings and the weights' names
+    except (InvalidArgument, TypeError) as cause:
+        raise InvalidExternalData(f"{path} is corrupt: {cause}") from None
+    return program

@@ -4,7 +4,7 @@
 
 #include "../optimizer/optimizer.h"
 
-static bool all_finite(const float *values, size_t count) {
+FSTEP_NO_HELIUM static bool all_finite(const float *values, size_t count) {
     bool finite = true;
     for (size_t i = 0; i < count; ++i) {
         finite &= __builtin_isfinite(values[i]);
