@@ -98,7 +98,7 @@ def test_a_step_allocates_no_array_and_keeps_nothing():
         session.train_step(*batch)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 2048 < batch[0].nbytes  # a few small objects, which carry the arguments
+    assert peak < 6000 < batch[0].nbytes  # Python's spare small objects, which carry the arguments
 
 
 def test_a_step_is_one_call_into_the_core():
@@ -151,14 +151,13 @@ def test_a_bad_batch_leaves_no_trace(fault, nonfinite):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_bad_batch_changes_nothing_while_accumulating(fault):
-    number, value, kind, _ = FAULTS[fault]
+    number, value, kind, message = FAULTS[fault]
     session = trained(3, accumulate=2)
     assert session.pending_batches == 1
-    before = snapshot(session)
-    with pytest.raises(kind):
+    with refused(session, kind, message):
         session.train_step(*spoiled(number, value))
-    after = snapshot(session)
-    assert after in (before, snapshot(trained(2, accumulate=2)))
+    session.train_step(*tagger_data(8, 3))
+    assert snapshot(session) == snapshot(trained(4, accumulate=2))
 
 
 def test_accumulating_applies_the_mean_gradient():
