@@ -1,4 +1,5 @@
-/* Times the C API, with no Python in the way. Each argument is a shape, such as 10x64. */
+/* Times the C API, with no Python in the way. Each argument is a shape, such as 10x64.
+ * The build defines BACKEND. */
 #define _POSIX_C_SOURCE 200809L
 
 #include "firmstep_threads.h"
@@ -71,7 +72,8 @@ int main(int argc, char **argv) {
     for (size_t i = 0; i < 2 * count; ++i) {
         tensors[i] = describe(i % count, argv[1 + i % count]);
     }
-    model m = {.config.algorithm = fstep_adamw(), .gradients = tensors + count};
+    model m = {.config = {.algorithm = fstep_adamw(), .backend = BACKEND},
+               .gradients = tensors + count};
     m.group = (fstep_group_spec){fstep_default_hyper(m.config.algorithm), tensors, count, NULL};
     measure("fstep_plan", plan, &m);
     m.arena = malloc(m.layout.total);

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 from cross import CORE, HOST, ROOT, call
-from harness import Shapes, duration, print_table, race, ratio
+from harness import BACKEND, Shapes, duration, on_each_backend, print_table, race, ratio
 from numpy_step import MODELS, torch_step
 
 CALLS = ["fstep_plan", "fstep_create", "fstep_step"]
@@ -30,11 +30,17 @@ def main() -> None:
     host = ROOT / "runtime/host"
     sources = Path(__file__).with_suffix(".c"), host / "pool.c", *CORE
     with tempfile.TemporaryDirectory() as folder:
-        flags = "-O2", "-fno-math-errno", "-pthread", f"-I{host}"
+        flags = (
+            "-O2",
+            "-fno-math-errno",
+            "-pthread",
+            f"-I{host}",
+            f"-DBACKEND=FSTEP_{BACKEND.upper()}",
+        )
         program = HOST.link(Path(folder, "c_api"), *flags, *sources)
         rows = [[model, *measure(program, shapes)] for model, shapes in MODELS.items()]
     print_table("The C API", ["Model", *CALLS, "Step, against fused torch"], rows)
 
 
 if __name__ == "__main__":
-    main()
+    on_each_backend(main)

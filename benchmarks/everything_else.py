@@ -7,7 +7,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import UNTUNED, WORKLOADS, Shapes, duration, print_table, race, ratio
+from harness import (
+    BACKEND,
+    UNTUNED,
+    WORKLOADS,
+    Shapes,
+    duration,
+    on_each_backend,
+    print_table,
+    race,
+    ratio,
+)
 from numpy_step import Step, our_step, random_arrays, torch_step
 
 import firmstep
@@ -34,8 +44,8 @@ def set_up(tensors: int) -> list[str]:
         param.grad = param.clone()
     contenders = {
         "plan": lambda: firmstep.plan(params),
-        "construct": lambda: firmstep.AdamW(params),
-        "ours": lambda: firmstep.AdamW(params).step(gradients),
+        "construct": lambda: firmstep.AdamW(params, backend=BACKEND),
+        "ours": lambda: firmstep.AdamW(params, backend=BACKEND).step(gradients),
         "torch": lambda: torch.optim.AdamW(theirs, fused=True).step(),
     }
     times = race(contenders, rounds=1)
@@ -89,4 +99,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    on_each_backend(main)

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from executorch.extension.training import get_sgd_optimizer
-from harness import UNTUNED, WORKLOADS, duration, print_table, race, ratio
+from harness import BACKEND, UNTUNED, WORKLOADS, duration, on_each_backend, print_table, race, ratio
 
 import firmstep
 
@@ -27,8 +27,9 @@ def row(name: str) -> list[str]:
 
     their_weights, their_gradients, gradients = tensors(), tensors(), arrays()
     theirs = get_sgd_optimizer(their_weights, 1e-3, 0.9)
-    bound, passed = firmstep.AdamW(arrays()), firmstep.AdamW(arrays())
-    one_thread = firmstep.AdamW(arrays(), threads=1)
+    bound, passed, one_thread = (
+        firmstep.AdamW(arrays(), threads=threads, backend=BACKEND) for threads in (None, None, 1)
+    )
     bound.bind(gradients)  # as a Session does
     one_thread.bind(gradients)
     times = race(
@@ -50,6 +51,10 @@ def row(name: str) -> list[str]:
     ]
 
 
-if __name__ == "__main__":
+def main() -> None:
     header = ["Model", "Weights", "Their SGD", "Our AdamW", "Gain", "One thread", "Not bound"]
     print_table("Against ExecuTorch's SGD with momentum", header, [row(name) for name in MODELS])
+
+
+if __name__ == "__main__":
+    on_each_backend(main)

@@ -1,10 +1,16 @@
-"""What the benchmarks share: model shapes, interleaved timing and tables."""
+"""What the benchmarks share: model shapes, backends, interleaved timing and tables."""
 
+import argparse
 import json
+import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+import firmstep
 
 Shapes = list[tuple[int, ...]]
 
@@ -19,9 +25,38 @@ UNTUNED: dict[str, Shapes] = {
     "odd-gru": [(291, 37), (291, 97), (291,), (291,), (11, 97), (11,)] * 3,
     "many-small": [(13, 7), (13,), (29, 13), (29,)] * 150,
     "odd-embedding": [(50_021, 311), (311, 311), (311,)],
+    "encoder-27m": [(3500, 512), *[(1536, 512), (512, 512), (2048, 512), (512, 2048), (512,)] * 8],
+}
+
+#: The backend that this process times, which `on_each_backend` chooses.
+BACKEND = os.environ.get("BENCHMARK_BACKEND")
+
+# Holds torch and its matrix libraries to AVX2 too. They read these once, hence a process a backend.
+_ONLY_AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
 
 _SETTLE = 0.02  # seconds for the last contender's spinning threads to go to sleep
+
+
+def on_each_backend(main: Callable[[], object]) -> None:
+    """Runs the script on the fastest backend and on AVX2, or on those after `--backends`."""
+    if BACKEND:
+        print(f"\n## backend={BACKEND!r}", flush=True)
+        main()
+        return
+    usable = firmstep.backends()
+    usual = [name for name in usable if name in (usable[0], "avx2")]
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--backends", nargs="+", choices=usable, default=usual)
+    args, others = parser.parse_known_args()
+    for backend in args.backends:
+        held = _ONLY_AVX2 if backend == "avx2" else {}
+        environment = os.environ | held | {"BENCHMARK_BACKEND": backend}
+        if status := subprocess.call([sys.executable, sys.argv[0], *others], env=environment):
+            sys.exit(status)
 
 
 def race(
@@ -52,6 +87,14 @@ def ratio(peer: float, ours: float, target: float | None = None) -> str:
         "" if target is None else f" ({target:g}x{'' if peer / ours >= target else ' MISSED'})"
     )
     return f"{peer / ours:.2f}x{verdict}"
+
+
+def int8_targets(weights: int) -> dict[str, float]:
+    """Against fused float32 torch, on two threads."""
+    if weights < 10_000_000:
+        return {}
+    alone, clipping = (1, 2) if BACKEND == "avx2" else (1.6, 2.5)
+    return {"int8": alone, "int8, clipping": clipping}
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

@@ -12,7 +12,18 @@ from typing import Any
 
 import numpy as np
 import torch
-from harness import UNTUNED, WORKLOADS, Shapes, duration, print_table, race, ratio
+from harness import (
+    BACKEND,
+    UNTUNED,
+    WORKLOADS,
+    Shapes,
+    duration,
+    int8_targets,
+    on_each_backend,
+    print_table,
+    race,
+    ratio,
+)
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 import firmstep
@@ -58,7 +69,7 @@ def torch_step(kind: Any, shapes: Shapes, **settings: Any) -> tuple[Step, Step, 
 
 def our_step(kind: Any, arrays: tuple[Any, Any], bound: bool = False, **settings: Any) -> Step:
     params, gradients = arrays
-    optimizer = kind(params, **settings)
+    optimizer = kind(params, **settings, backend=BACKEND)
     optimizer.bind(gradients)
     return optimizer.step if bound else functools.partial(optimizer.step, gradients)
 
@@ -86,9 +97,7 @@ def targets(weights: int, threads: int) -> dict[str, float]:
         return {}
     if weights <= 500_000:
         return {"Dict": 6, "Bound": 12, "Clipping": 10, "SGD": 3}
-    if weights < 10_000_000:
-        return {"Dict": 2, "Bound": 2, "Clipping": 3, "SGD": 1}
-    return {"Dict": 1.2, "Bound": 1.2, "Clipping": 2, "SGD": 1, "int8": 1.6, "int8, clipping": 2.5}
+    return int8_targets(weights)
 
 
 def measure(shapes: Shapes, weights: int, threads: int) -> dict[str, float]:
@@ -138,10 +147,10 @@ def main() -> None:
     parser.add_argument("--threads", nargs="+", type=int, default=[2, 1])
     parser.add_argument("--times", type=int, default=1, help="repeats each model's tensors")
     args = parser.parse_args()
-    print(f"firmstep on {firmstep.backends()[0]}, torch {torch.__version__}")
+    print(f"torch {torch.__version__} on {torch.backends.cpu.get_cpu_capability()}")
     for threads in args.threads:
         report({model: MODELS[model] * args.times for model in args.models}, threads)
 
 
 if __name__ == "__main__":
-    main()
+    on_each_backend(main)

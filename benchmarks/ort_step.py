@@ -7,7 +7,17 @@ from contextlib import contextmanager
 import numpy as np
 import onnx
 import onnxruntime
-from harness import UNTUNED, WORKLOADS, Shapes, duration, print_table, race, ratio
+from harness import (
+    BACKEND,
+    UNTUNED,
+    WORKLOADS,
+    Shapes,
+    duration,
+    on_each_backend,
+    print_table,
+    race,
+    ratio,
+)
 from onnx import helper, numpy_helper
 from onnxruntime.training import api, artifacts
 
@@ -66,7 +76,7 @@ def their_optimizer(threads: int):
 def our_step(threads: int | None):
     module = firmstep.ort.Module("training_model.onnx", "checkpoint")
     optimizer = firmstep.ort.optimizer_from_graph(
-        "optimizer_model.onnx", module.parameters, threads=threads
+        "optimizer_model.onnx", module.parameters, threads=threads, backend=BACKEND
     )
     optimizer.bind(module.forward_backward(BATCH)[1])  # as a Session does
     return optimizer.step
@@ -119,7 +129,7 @@ def checkpoint_row(name: str) -> list[str]:
     ]
 
 
-if __name__ == "__main__":
+def main() -> None:
     onnxruntime.set_default_logger_severity(3)
     steps, checkpoints = [], []
     with tempfile.TemporaryDirectory() as folder:
@@ -132,3 +142,7 @@ if __name__ == "__main__":
     print_table("Against ONNX Runtime's AdamW", header, steps)
     header = ["Model", "Our load", "Gain", "Our save", "Gain", "Gain if theirs is synced"]
     print_table("Against ONNX Runtime's checkpoints", header, checkpoints)
+
+
+if __name__ == "__main__":
+    on_each_backend(main)

@@ -1,7 +1,16 @@
 """What Session adds to a step, over the same calls written by hand."""
 
 import numpy as np
-from harness import UNTUNED, WORKLOADS, Shapes, duration, print_table, race
+from harness import (
+    BACKEND,
+    UNTUNED,
+    WORKLOADS,
+    Shapes,
+    duration,
+    on_each_backend,
+    print_table,
+    race,
+)
 
 import firmstep
 
@@ -24,7 +33,7 @@ class Idle:
 
 def row(name: str, shapes: Shapes, fixed_buffers: bool) -> list[str]:
     module = Idle(shapes, fixed_buffers)
-    optimizer = firmstep.AdamW(module.parameters, threads=1)
+    optimizer = firmstep.AdamW(module.parameters, threads=1, backend=BACKEND)
     session = firmstep.Session(module, optimizer)
     x, y = np.ones((32 * FIT_STEPS, 64), np.float32), np.ones(32 * FIT_STEPS, np.int64)
     session.train_step(x, y)  # binds fixed buffers, which the loop by hand then uses too
@@ -49,10 +58,14 @@ def row(name: str, shapes: Shapes, fixed_buffers: bool) -> list[str]:
     ]
 
 
-if __name__ == "__main__":
+def main() -> None:
     models = {name: WORKLOADS[name] for name in ("mlp", "lora")} | {"odd-gru": UNTUNED["odd-gru"]}
     print_table(
         f"Session's overhead a step (target: under {duration(TARGET)})",
         ["Model", "Gradients", "By hand", "train_step adds", "fit adds, with batching"],
         [row(name, shapes, fixed) for name, shapes in models.items() for fixed in (True, False)],
     )
+
+
+if __name__ == "__main__":
+    on_each_backend(main)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import bitsandbytes
 import torchao.optim
-from harness import WORKLOADS, duration, print_table, race, ratio
+from harness import WORKLOADS, duration, on_each_backend, print_table, race, ratio
 from numpy_step import our_step, random_arrays, torch_step
 
 import firmstep
@@ -50,7 +50,11 @@ def on_disk(folder: str | os.PathLike[str]) -> None:
     print_table("An AdamW step at 11.7 M weights", header, rows)
 
 
-if __name__ == "__main__":
+def main() -> None:
     with tempfile.TemporaryDirectory(dir=Path(__file__).parent) as scratch:
         on_disk(scratch)
     against_peers()
+
+
+if __name__ == "__main__":
+    on_each_backend(main)

@@ -10,13 +10,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from harness import UNTUNED, WORKLOADS, Shapes, duration, print_table, race, ratio
+from harness import (
+    BACKEND,
+    UNTUNED,
+    WORKLOADS,
+    Shapes,
+    duration,
+    int8_targets,
+    on_each_backend,
+    print_table,
+    race,
+    ratio,
+)
 from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 from firmstep.torch import SGD, AdamW
 
 MODELS = WORKLOADS | UNTUNED
-SMALL_TARGETS = {"mlp": 2, "ds-cnn": 3, "lora": 3, "mobilenet-v2": 1.8}
+SMALL_TARGETS = {"mlp": 2, "ds-cnn": 3, "lora": 3}
 
 # Each column's two contenders: theirs, then ours.
 COLUMNS = {
@@ -33,10 +44,9 @@ COLUMNS = {
 
 
 def targets(model: str, weights: int) -> dict[str, float | None]:
-    sgd = {"SGD": 1, "Plain SGD": 1}
-    if weights < 10_000_000:
-        return {"AdamW": SMALL_TARGETS.get(model), **sgd}
-    return {"AdamW": 1.2, "Clipping": 2, **sgd, "int8": 1.6, "int8, clipping": 2.5}
+    if weights <= 500_000:
+        return {"AdamW": SMALL_TARGETS.get(model), "SGD": 1, "Plain SGD": 1}
+    return {**int8_targets(weights)}
 
 
 def measure(shapes: Shapes) -> dict[str, float]:
@@ -46,7 +56,9 @@ def measure(shapes: Shapes) -> dict[str, float]:
         param.grad = torch.randn_like(param)
 
     def step(kind: Any, **settings: Any) -> Callable[[], object]:
-        return kind(params, **settings).step
+        return kind(
+            params, **settings, **({"backend": BACKEND} if kind in (AdamW, SGD) else {})
+        ).step
 
     def checked(theirs: Callable[[], object]) -> Callable[[], object]:
         return lambda: (get_total_norm(gradients, error_if_nonfinite=True), theirs())
@@ -93,4 +105,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    on_each_backend(main)

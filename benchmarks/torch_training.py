@@ -9,15 +9,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import duration, print_table, race, ratio
+from harness import BACKEND, duration, on_each_backend, print_table, race, ratio
 from torch import nn
 
 from firmstep.torch import AdamW
 
 OPTIMIZERS: dict[str, Any] = {
     "fused": partial(torch.optim.AdamW, fused=True),
-    "firmstep": AdamW,
-    "own threads": partial(AdamW, threads=2),
+    "firmstep": partial(AdamW, backend=BACKEND),
+    "own threads": partial(AdamW, threads=2, backend=BACKEND),
 }
 
 
@@ -70,4 +70,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    on_each_backend(main)
