@@ -32,7 +32,7 @@ class OnnxFile:
         self.path = expand(path)
         with opened(path) as source:
             if (kind := source.kind()) not in (None, ONNX):
-                raise Malformed(f"is {kind.title}, not an ONNX model")  # type: ignore[union-attr]
+                raise Malformed(f"is {kind.title}, not an ONNX model")
             model = read_model(source)
             try:
                 for tensor in _all_tensors(model):

@@ -36,8 +36,10 @@ def fold(node: Any, inputs: Mapping[str, Any], opset: int) -> list[Array]:
 
     if _most_elements(node.op_type, [inputs[name] for name in node.input if name]) > _LARGEST:
         raise InvalidArgument(f"it makes a constant of over {_LARGEST:,} elements")
-    ports = ([*map(helper.make_empty_tensor_value_info, names)] for names in (inputs, node.output))
-    graph = helper.make_graph([node], "folded", *ports)
+    reads, writes = (
+        [*map(helper.make_empty_tensor_value_info, names)] for names in (inputs, node.output)
+    )
+    graph = helper.make_graph([node], "folded", reads, writes)
     with np.errstate(all="ignore"):
         results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(inputs))
     return [np.asarray(result) for result in results]
@@ -49,7 +51,7 @@ def _most_elements(kind: str, inputs: list[Array]) -> float:
         start, limit, step = (float(x.item()) for x in inputs)
         return (limit - start) / step
     if kind in ("ConstantOfShape", "Tile"):
-        return math.prod(inputs[-1].tolist()) * (inputs[0].size if kind == "Tile" else 1)  # type: ignore[no-any-return]
+        return math.prod(inputs[-1].tolist()) * (inputs[0].size if kind == "Tile" else 1)
     if kind == "Gather":
         return inputs[0].size * inputs[1].size / max(min(inputs[0].shape), 1)
     shapes = (

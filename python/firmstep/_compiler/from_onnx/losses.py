@@ -106,7 +106,7 @@ def _bounds(x: Node) -> tuple[float, float]:
         if parts[-1] == unknown or (op == divide and parts[1:] and parts[1][0] <= 0):
             return unknown
     if op in (add, multiply, divide):
-        ends = [op.formula(a, b) for a in parts[0] for b in parts[1]]  # type: ignore[attr-defined]
+        ends = [op.formula(a, b) for a in parts[0] for b in parts[1]]
     else:
         is_sum = isinstance(op, Reduce) and op.mode == "sum"
         terms = elements(x.inputs[0].shape) // elements(x.shape) if is_sum else 1

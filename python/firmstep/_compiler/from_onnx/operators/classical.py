@@ -5,7 +5,6 @@ from typing import Any
 
 from ...graph import Node, constant
 from ...layers import arithmetic
-from ...layers.indexing import checked
 from ...primitives.elementwise import equal, less, sigmoid, where
 from ...primitives.indexing import index_select
 from ...primitives.movement import max_over, permute, reshape
@@ -45,7 +44,8 @@ def _imputer(x: Node, imputed_value_floats: Any, replaced_value_float: float = 0
 @operator("OneHotEncoder", dtype=_REAL)
 def _one_hot_encoder(x: Node, cats_int64s: Any, zeros: int = 1) -> Node:
     found = equal(permute(x, [*range(x.rank), None]), constant(cats_int64s))
-    return found if zeros else checked(found, max_over(found, [-1]))
+    unknown = arithmetic.negation(max_over(found, [-1]))
+    return found if zeros else found + index_select(constant([0]), 0, unknown)  # which refuses it
 
 
 @operator("ArrayFeatureExtractor")
