@@ -1,18 +1,22 @@
 """Takes a model through the passes, from its graphs to a program's bytes."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._engine.image import Image
 from .._engine.module import NOISE_COUNT
+from .._engine.plan import plan_of
 from .emit import Routine, Tensor, Writer
 from .graph import Graph, Input, Node, State, nodes_of
 from .lower import lower
+from .memory import Layout
 from .model import LOSS, PREDICTION, Model, key
-from .schedule import schedule
-from .shapes import dense_strides, elements
+from .report import does_not_fit, report
+from .schedule import Scheduler
+from .shapes import Ints, dense_strides, elements
 from .steps import Access, Buffer
 from .storage import Storage
 
@@ -20,37 +24,46 @@ from .storage import Storage
 def build(
     model: Model, fewest_rows: tuple[int, int], threads: int, notes: Mapping[str, Any]
 ) -> Image:
-    """`fewest_rows` are those for training and for evaluation."""
+    """`fewest_rows` are for training and for evaluation. `notes` has the budget and settings."""
     graphs = model.training, model.evaluation, model.prediction
     storage = Storage(node for graph in graphs for node in nodes_of(graph.values()))
     states = [*model.states, Node(State(NOISE_COUNT, False, np.zeros((), np.int64)), (), ())]
     orders = {key(_name(node)): storage.order(node) for node in states}
-
-    routines = []
     results = [_results(graph, orders) for graph in graphs]
-    for graph, wanted, fewest in zip(graphs, results, (*fewest_rows, fewest_rows[1]), strict=True):
-        buffers = {access.buffer for access in wanted.values() if access.buffer.region == "work"}
-        loss = wanted[LOSS].buffer if LOSS in wanted else None
-        steps = lower(graph, wanted, storage)
-        layout = schedule(steps, buffers, loss if graph is model.training else None, threads)
-        routines.append(Routine(layout, loss, fewest))
-
+    losses = [wanted[LOSS].buffer if LOSS in wanted else None for wanted in results]
     tensors = [*map(_input, model.inputs), _output(model)]
-    counts = model.counts | {NOISE_COUNT: 1}
-    for node in states:
-        name, buffer = _name(node), storage.access(node).buffer
-        update = results[0][key(name)].buffer if buffer.dtype == "float32" else counts.get(name, 0)
-        trained = isinstance(node.op, State) and node.op.trained
-        role = "counter" if isinstance(update, int) else "weight" if trained else "buffer"
-        tensors.append(
-            Tensor(name, role, buffer.dtype, node.shape, orders[key(name)], buffer, update)
-        )
-    facts = {
+    tensors += [_state(node, storage, results[0], model.counts) for node in states]
+    notes = {
+        **notes,
         "identity": model.identity,
         "fixed rows": model.fixed_rows,
         "output dtype": model.prediction_dtype,
     }
-    return Image(Writer(model.rows, tensors, routines).finish({**notes, **facts}))
+
+    def write(layouts: Sequence[Layout], more_notes: Mapping[str, Any]) -> Image:
+        routines = list(map(Routine, layouts, losses, (*fewest_rows, fewest_rows[1])))
+        return Image(Writer(model.rows, tensors, routines).finish({**notes, **more_notes}))
+
+    # A program without code shows what everything but the work memory takes.
+    room = 2 * max(access.buffer.size for access in results[0].values())
+    outline = plan_of(write([Layout([], [], {}, {}, 1, defaultdict(int), room)] * 3, {}))
+    fixed_bytes, budget = outline.nbytes - 4 * room, notes["budget"]
+    limit = None if budget is None else max(0, budget - fixed_bytes) // 8 * 2
+
+    layouts: list[Layout] = []
+    for graph, wanted, loss in zip(graphs, results, losses, strict=True):
+        kept = [access.buffer for access in wanted.values() if access.buffer.region == "work"]
+        steps = lower(graph, wanted, storage)
+        scheduler = Scheduler(steps, dict.fromkeys(kept), None if layouts else loss, threads)
+        layouts.append(scheduler.schedule(limit))
+        # The routines take turns in one memory, so the others may use all that training does.
+        limit = max(limit or 0, layouts[-1].size)
+
+    facts = report(model, tensors, layouts[0])
+    required = fixed_bytes + 4 * max(layout.size for layout in layouts)
+    if budget is not None and required > budget:
+        raise does_not_fit(outline, facts, required, budget)
+    return write(layouts, {"plan": facts})
 
 
 def _name(state: Node) -> str:
@@ -58,18 +71,14 @@ def _name(state: Node) -> str:
     return state.op.name
 
 
-def _results(graph: Graph, orders: Mapping[str, tuple[int, ...]]) -> dict[str, Access]:
+def _results(graph: Graph, orders: Mapping[str, Ints]) -> dict[str, Access]:
     """A gradient or a next value lies in the same order as its state."""
-    return {
-        name: Access(
-            Buffer(
-                elements(node.shape), "output" if name == PREDICTION else "work", layer=node.layer
-            ),
-            0,
-            dense_strides(node.shape, orders.get(name)),
-        )
-        for name, node in graph.items()
-    }
+    results = {}
+    for name, node in graph.items():
+        region = "output" if name == PREDICTION else "work"
+        buffer = Buffer(elements(node.shape), region, layer=node.layer)
+        results[name] = Access(buffer, 0, dense_strides(node.shape, orders.get(name)))
+    return results
 
 
 def _input(node: Node) -> Tensor:
@@ -81,3 +90,16 @@ def _input(node: Node) -> Tensor:
 def _output(model: Model) -> Tensor:
     shape = model.prediction[PREDICTION].shape if model.prediction else ()
     return Tensor("output", "output", "float32", shape, tuple(range(len(shape))))
+
+
+def _state(
+    node: Node, storage: Storage, results: Mapping[str, Access], counts: Mapping[str, int]
+) -> Tensor:
+    name, buffer = _name(node), storage.access(node).buffer
+    update: Buffer | int
+    if buffer.dtype == "int64":
+        role, update = "counter", 1 if name == NOISE_COUNT else counts.get(name, 0)
+    else:
+        trained = isinstance(node.op, State) and node.op.trained
+        role, update = "weight" if trained else "buffer", results[key(name)].buffer
+    return Tensor(name, role, buffer.dtype, node.shape, storage.order(node), buffer, update)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from .._base.arguments import at_least
+from .._base.arguments import at_least, choose
 from .._base.budget import parse_budget
 from .._base.data import as_numbers
 from .._base.errors import InvalidArgument
@@ -28,6 +28,7 @@ def compile(
     train: Sequence[str] | None = None,
     freeze: Sequence[str] = (),
     budget: int | str | None = None,
+    frozen_dtype: str | None = None,
     optimizer: str = "adamw",
     threads: int | None = None,
     **settings: Any,
@@ -43,6 +44,8 @@ def compile(
         train, freeze: Patterns of parameter names. By default, what requires a gradient is trained,
             or an ONNX model's weights and biases.
         budget: A hard cap on the arena, in bytes or as text. None gives the fastest plan.
+        frozen_dtype: "int8" stores large frozen weights in a byte each, with a scale for each
+            channel. None keeps their values exactly, in bfloat16 wherever that holds them.
         optimizer, settings: As for `firmstep.plan`: `state_dtype`, `accumulate`, `amsgrad` and
             `momentum` change the size. They become the defaults of `program.session`.
         threads: How many to leave room for. A session may use more or fewer, with the same bits.
@@ -52,15 +55,17 @@ def compile(
         "budget": None if budget is None else parse_budget(budget),
     }
     threads = _THREADS if threads is None else at_least(1, "threads", threads)
+    rounded = choose("frozen_dtype", frozen_dtype or "float32", {"float32": False, "int8": True})
     keywords, batch = _example(example_inputs)
     front = _front_end(model, loss, train, freeze, keywords)
-    graphs = build_model(front, batch)
+    graphs = build_model(front, batch, rounded)
     source = getattr(front, "file", None)  # an ONNX model, which a session can write back
     if source:
         notes["onnx source"] = source.fingerprint(graphs.state_names)
     program = Program(build(graphs, _fewest_rows(front, graphs, batch), threads, notes))
     program.image.source = source
-    _compare_with_source(program, front, graphs, batch)
+    if not rounded:
+        _compare_with_source(program, front, graphs, batch)
     return program
 
 

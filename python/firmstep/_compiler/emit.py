@@ -10,7 +10,7 @@ import numpy as np
 from .._base.errors import InvalidArgument
 from .._base.tensors import encode_name
 from ..lowlevel import ffi, lib
-from .memory import Layout, LocalMemory, Slicing
+from .memory import Layout, LocalMemory, localised
 from .operations import map_code
 from .shapes import Ints, Rows, Shape, Size, most
 from .stages import Member, Stage
@@ -155,14 +155,16 @@ class Writer:
         )
 
     def _instruction(self, member: Member, number: int, layout: Layout) -> bytes:
-        step, split = _with_fewest_loops(member)
+        local = layout.local_memory[number]
+        step, split = _with_fewest_loops(localised(member, layout.stages[number], local.offsets))
         if len(step.shape) > lib.FSTEP_MAX_LOOPS:
             raise InvalidArgument(f"cannot compile {step.layer}: it has too many dimensions")
         sizes = [_per_row(size) for size in step.shape]
         if split is not None:
             sizes[split] = most(step.shape[split]) // most(layout.stages[number].extent)
         operations, temporaries = map_code(step) if step.kernel == "map" else ([], 0)
-        operands = step.operands if step.kernel == "map" else [*step.outputs, *step.inputs]
+        count = len(step.outputs) + len(step.inputs)
+        operands = step.operands if step.kernel == "map" else list(map(step.operand, range(count)))
         header = _struct(
             "instruction",
             kernel=_code_of("KERNEL_", step.kernel),
@@ -187,15 +189,14 @@ class Writer:
                 *(arguments + 2 * arguments[:1])[:3],
             )
         )
-        slicing = layout.slicings[number]
-        encoded = (self._operand(access, slicing, layout) for access in operands)  # type: ignore[arg-type]
+        encoded = (self._operand(access, local, layout) for access in operands)
         return b"".join([header, _words(sizes), *encoded, code, bytes(-len(code) % 4)])
 
-    def _operand(self, access: Access, slicing: Slicing, layout: Layout) -> bytes:
+    def _operand(self, access: Access, local: LocalMemory, layout: Layout) -> bytes:
         buffer = access.buffer
         region, number, offset = buffer.region, buffer.number, access.offset
-        if buffer in slicing.offsets:
-            region, number = "local", slicing.offsets[buffer]
+        if buffer in local.offsets:
+            region, number = "local", local.offsets[buffer]
         elif region == "work":
             offset += layout.offsets[buffer]
         elif region in ("state", "constant"):
@@ -221,9 +222,8 @@ def _per_row(size: Size) -> int:
 
 def _with_fewest_loops(member: Member) -> tuple[Step, int | None]:
     step, split = member.step, member.split
-    first = 1 if step.kernel in ("take", "scatter") else 0  # their first loop is not run
     end = len(step.shape) - (2 if step.sums_lanes or step.shape[-1] == 1 else 1)
-    for loop in reversed(range(first, end)):
+    for loop in reversed(range(step.first_loop, end)):
         if loop + 1 != split and step.joins(loop):
             step = step.joined(loop)
             split = split - 1 if split is not None and split > loop else split
@@ -232,7 +232,7 @@ def _with_fewest_loops(member: Member) -> tuple[Step, int | None]:
 
 def _stage_header(layout: Layout, number: int, instructions: int) -> bytes:
     stage: Stage = layout.stages[number]
-    slicing = layout.slicings[number]
+    local = layout.local_memory[number]
     return _struct(
         "stage",
         instruction_count=instructions,
@@ -240,10 +240,10 @@ def _stage_header(layout: Layout, number: int, instructions: int) -> bytes:
         per_row=isinstance(stage.extent, Rows),
         threaded=stage.is_worth_threads,
         ordered=any(member.ordered for member in stage.members),
-        slice=slicing.slice,
-        capacity=slicing.capacity if slicing.size else most(stage.extent) + 1,
-        local_offset=layout.offsets.get(LocalMemory(number), 0),
-        local_size=slicing.size,
+        slice=local.slice,
+        capacity=local.capacity if local.size else most(stage.extent) + 1,
+        local_offset=layout.offsets.get(number, 0),
+        local_size=local.size,
     )
 
 

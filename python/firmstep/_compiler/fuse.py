@@ -47,6 +47,8 @@ def _can_join(first: Step, second: Step, clashes: list[tuple[Access, Access]]) -
     stored = [x for x, mode in zip(first.outputs, first.modes, strict=True) if mode == "store"]
     if not all(a == b and a in stored and b not in second.writes for a, b in clashes):
         return False
+    if not clashes and first.shape == (1,):  # that would save nothing, and make one wait
+        return False
     return any(a in first.operands and covers(a, first.shape) for a in second.reads)
 
 

@@ -40,7 +40,10 @@ class Lowering(Protocol):
         """Memory for the result: its home if that suits `order`, or else a new buffer."""
 
     def stored(self, node: "Node", order: Ints | None = None) -> Access:
-        """An earlier node's value in memory, which is dense in `order` if that is given."""
+        """An earlier node's value in memory, as floats that are dense in any given `order`."""
+
+    def readable(self, node: "Node") -> Access:
+        """The same, but a frozen weight stays as small as it is stored."""
 
     def has_copy(self, node: "Node", access: Access) -> bool:
         """An earlier node has been written there already."""

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from .graph import Graph, Node, Op, constant, nodes_of, readers_of
 from .primitives.movement import Assemble, Reshape, View
-from .shapes import Ints, dense_strides, elements
+from .shapes import Ints, Rows, dense_strides, elements
 from .steps import (
     Access,
     Apply,
@@ -37,6 +37,10 @@ def lower(graph: Graph, results: Mapping[str, Access], storage: Storage) -> list
     for node in lowering.nodes:
         lowering.visit(node)
     return lowering.steps
+
+
+def _is_floats(access: Access) -> bool:
+    return access.buffer.region != "noise" and access.buffer.dtype == "float32"
 
 
 class _Lowering:
@@ -92,8 +96,8 @@ class _Lowering:
 
     def _should_store(self, node: Node, value: Expression, computed: bool) -> bool:
         if isinstance(value, Access):  # a kernel that reads memory wants floats in it
-            foreign = value.buffer.region == "noise" or value.buffer.dtype != "float32"
-            return foreign and value.buffer.region != "constant" and self._feeds_kernel(node)
+            foreign = not _is_floats(value) and value.buffer.region != "constant"
+            return foreign and self._feeds_kernel(node)
         functions = [part.function for part in parts(value) if isinstance(part, Apply)]
         sources = accesses(value)
         large = [a for a in sources if covers(a, node.shape) and a.buffer.region != "noise"]
@@ -137,7 +141,8 @@ class _Lowering:
         return back.follow(whole, parent.shape, node.shape) if whole and back else None
 
     def _allocate(self, node: Node, order: Ints) -> Access:
-        buffer = Buffer(elements(node.shape), layer=node.layer)
+        per_row = any(isinstance(size, Rows) for size in node.shape)
+        buffer = Buffer(elements(node.shape), layer=node.layer, per_row=per_row)
         return Access(buffer, 0, dense_strides(node.shape, order))
 
     # ---- For the operations; graph.Lowering says what each does. ----
@@ -160,8 +165,7 @@ class _Lowering:
 
     def stored(self, node: Node, order: Ints | None = None) -> Access:
         value = self._values[node]
-        is_memory = isinstance(value, Access) and value.buffer.region != "noise"
-        if not is_memory or (value.buffer.dtype != "float32" and value.buffer.region != "constant"):  # type: ignore[union-attr]
+        if isinstance(value, Apply) or not _is_floats(value):
             self._places.pop(node, None)  # a product's own result, if a bias is still to be added
             loops = natural_order(node.shape, value) if order is None else order
             self._copy(node, place := self.place(node, loops))
@@ -173,6 +177,11 @@ class _Lowering:
             self._reordered[node, order] = self._allocate(node, order)
             self._copy(node, self._reordered[node, order])
         return self._reordered[node, order]
+
+    def readable(self, node: Node) -> Access:
+        value = self._values[node]
+        is_frozen = isinstance(value, Access) and value.buffer.region == "constant"
+        return value if isinstance(value, Access) and is_frozen else self.stored(node)
 
     def has_copy(self, node: Node, access: Access) -> bool:
         return (node, access) in self._copies

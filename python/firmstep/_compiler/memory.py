@@ -1,51 +1,125 @@
 """Works out how long each buffer lives, which can share memory, and how long the slices are."""
 
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
+from .._base.tensors import Array
 from .operations import map_code
-from .place import Block, padded, place
-from .shapes import elements, most
+from .place import Block, live_sizes, padded, place
+from .shapes import Rows, elements, most
 from .stages import Member, Stage
-from .steps import Buffer, Step
+from .steps import Access, Buffer, Step, describe_step
 
 _CACHE = 64 << 10  # floats that a slice should touch at most, to stay in a core's own cache
-_REUSE = 128  # rows of a product over which it pays to have packed a weight
+_OVERHEAD = 0.05
 
 
-class Slicing(NamedTuple):
-    """A stage's local memory. Offsets and `size` are for one unit of its extent."""
+class LocalMemory(NamedTuple):
+    """That of one stage. Offsets and `size` are for one unit of its extent."""
 
     offsets: dict[Buffer, int]
     size: int
-    slice: int
-    capacity: int
+    slice: int  # the most units that a thread takes at once...
+    capacity: int  # ...and that all threads take together
 
 
 @dataclass(frozen=True)
-class LocalMemory:
-    """Stands for all the local buffers of the stage with this number."""
-
-    stage: int
-
-
-@dataclass
 class Layout:
-    """A routine, ready to be written out. Sizes are in floats, and moments count stages."""
+    """A routine with its memory. Sizes are in floats, and a block's moments count stages."""
 
     stages: Sequence[Stage]
-    slicings: list[Slicing] = field(default_factory=list)
-    blocks: dict[Buffer | LocalMemory, Block] = field(default_factory=dict)
+    local_memory: Sequence[LocalMemory]
+    shared: dict[Buffer, Block]
     #: A buffer that takes over the memory of another has no block of its own.
-    heirs: dict[Buffer, Buffer] = field(default_factory=dict)
-    offsets: dict[Buffer | LocalMemory, int] = field(default_factory=dict)
+    heirs: dict[Buffer, Buffer]
+    threads: int
+    #: Once it is placed. A number stands for the local memory of that stage.
+    offsets: dict[Buffer | int, int] = field(default_factory=dict)
     size: int = 0
 
-    def place(self) -> None:
-        self.offsets, self.size = place(self.blocks)
-        self.offsets.update({heir: self.offsets[first] for heir, first in self.heirs.items()})
+    @property
+    def blocks(self) -> dict[Buffer | int, Block]:
+        local = {s: Block(m.size * m.capacity, s, s) for s, m in enumerate(self.local_memory)}
+        return {**{s: block for s, block in local.items() if block.size}, **self.shared}
+
+    def placed(self) -> "Layout":
+        offsets, size = place(self.blocks)
+        offsets.update({heir: offsets[first] for heir, first in self.heirs.items()})
+        return replace(self, offsets=offsets, size=size + size % 2)
+
+    def squeezed(self, limit: float) -> "Layout":
+        """With shorter slices wherever longer ones would pass `limit`."""
+        memory = []
+        for local, live in zip(self.local_memory, self._live_shared.tolist(), strict=False):
+            room = int(limit - live) // local.size if local.size else local.capacity
+            if room < local.capacity:
+                local = local._replace(capacity=max(1, room - room % min(2, self.threads)))
+            memory.append(local)
+        return replace(self, local_memory=memory)
+
+    def within(self, limit: int) -> "Layout":
+        """Placed, in at most `limit` floats if shorter slices can achieve that."""
+        aim = limit
+        for _ in range(4 if self.least_peak <= limit else 0):
+            if (found := self.squeezed(aim).placed()).size <= limit:
+                return found
+            aim -= 2 * (found.size - limit)
+        return self.squeezed(0).placed()
+
+    @cached_property
+    def _live_shared(self) -> Array:
+        blocks = [block._replace(size=padded(block.size)) for block in self.shared.values()]
+        return live_sizes([Block(0, 0, len(self.stages)), *blocks])
+
+    def _peak(self, capacities: Sequence[int]) -> int:
+        local = [m.size * n for m, n in zip(self.local_memory, capacities, strict=True)]
+        return int(np.add(self._live_shared, [*local, 0]).max())
+
+    @cached_property
+    def least_peak(self) -> int:
+        return self._peak([1] * len(self.stages))
+
+    @cached_property
+    def comfortable_peak(self) -> int:
+        """With room for two threads to take slices of a good length."""
+        return self._peak(
+            [min(m.capacity, m.slice * min(2, self.threads)) for m in self.local_memory]
+        )
+
+    def describe(self) -> str:
+        """Its stages and steps, for a person. Each step starts with its sliced loop."""
+        names = {b: f"local{i}" for m in self.local_memory for i, b in enumerate(m.offsets)}
+        lines = []
+        for stage, local in zip(self.stages, self.local_memory, strict=True):
+            if stage.extent != 1:
+                lines.append(
+                    f"over {stage.extent}, {local.slice} at a time, {local.size} floats each:"
+                )
+            for step, split, ordered in stage.members:
+                how = "" if split is None else f"  {'in turn ' * ordered}[{split}] "
+                lines.append(f"{how}{describe_step(step, names)}  # {step.layer}")
+        return "\n".join(lines)
+
+    @property
+    def has_rows(self) -> bool:
+        return any(isinstance(stage.extent, Rows) for stage in self.stages)
+
+    @property
+    def cycles(self) -> float:
+        """A guess at its time, on at most two threads."""
+        total = 0.0
+        for stage, local in zip(self.stages, self.local_memory, strict=True):
+            workers = min(2, self.threads, local.capacity) if stage.is_worth_threads else 1
+            slices = most(stage.extent) / min(local.slice, local.capacity // workers)
+            waiting = 1.1 if any(member.ordered for member in stage.members) else 1
+            total += (stage.cycles + slices * stage.cycles_per_slice) * waiting / workers
+        return total
 
 
 class _Use(NamedTuple):
@@ -66,31 +140,57 @@ def lay_out(stages: Sequence[Stage], results: Collection[Buffer], threads: int) 
 
     local: dict[Buffer, Block] = {}
     shared: dict[Buffer, Block] = {}
-    for buffer, (first, *_, last) in ((b, [u[0], *u]) for b, u in uses.items()):
-        share = stages[first.stage].shares.get(buffer) if first.stage == last.stage else None
-        if share and share * most(stages[first.stage].extent) == buffer.size:
-            local[buffer] = Block(share, first.member, last.member)
+    for buffer, own in uses.items():
+        first, last = own[0], own[-1]
+        if first.stage == last.stage < len(stages) and _can_be_local(
+            buffer, stages[first.stage], own
+        ):
+            size = buffer.size // most(stages[first.stage].extent)
+            local[buffer] = Block(size, first.member, last.member)
         else:
             shared[buffer] = Block(buffer.size, first.stage, last.stage)
 
-    layout = Layout(stages)
+    shared_heirs: dict[Buffer, Buffer] = {}
+    memory = []
     for s, stage in enumerate(stages):
-        own = {
-            buffer: local[buffer]
-            for buffer in stage.shares
-            if buffer in local and uses[buffer][0].stage == s
-        }
+        blocks = {b: local[b] for b in stage.shares if b in local and uses[b][0].stage == s}
         heirs: dict[Buffer, Buffer] = {}
         for old, new in _successions(s, stage, uses, local):
-            _inherit(*((own, heirs) if new in local else (shared, layout.heirs)), old, new)
-        offsets, size = place(own)
+            _inherit(*((blocks, heirs) if new in local else (shared, shared_heirs)), old, new)
+        offsets, size = place(blocks)
         offsets.update({heir: offsets[first] for heir, first in heirs.items()})
-        slicing = _slicing(stage, offsets, padded(size), threads)
-        layout.slicings.append(slicing)
-        if size:
-            layout.blocks[LocalMemory(s)] = Block(slicing.size * slicing.capacity, s, s)
-    layout.blocks.update(shared)
-    return layout
+        memory.append(_local_memory(stage, offsets, padded(size), threads))
+    return Layout(stages, memory, shared, shared_heirs, threads)
+
+
+def _can_be_local(buffer: Buffer, stage: Stage, uses: Sequence[_Use]) -> bool:
+    """If the sliced axis is not its slowest, `localised` must be able to make it so."""
+    share = stage.shares.get(buffer)
+    if not share or buffer.size % (share * most(stage.extent)):
+        return False
+    # A last loop must keep its stride of 1, for the kernels' vectors.
+    members = (stage.members[use.member] for use in uses)
+    return buffer.size == share * most(stage.extent) or all(
+        most(step.shape[split or 0]) == most(stage.extent) and split != len(step.shape) - 1
+        for step, split, _ in members
+    )
+
+
+def localised(member: Member, stage: Stage, local: Collection[Buffer]) -> Member:
+    """With all of a local buffer that belongs to one unit of the extent lying together."""
+    extent = most(stage.extent)
+
+    def move(access: Access) -> Access:
+        share = stage.shares.get(access.buffer)
+        if access.buffer not in local or not share or access.buffer.size == share * extent:
+            return access
+        whole = share * extent
+        strides = [stride if stride % whole else stride // extent for stride in access.strides]
+        strides[member.split or 0] = access.buffer.size // extent
+        offset = access.offset // whole * share + access.offset % whole
+        return Access(access.buffer, offset, tuple(strides))
+
+    return member._replace(step=member.step.redirected(move)) if local else member
 
 
 def _inherit(
@@ -136,26 +236,12 @@ def _can_overwrite(step: Step, old: Buffer, new: Buffer) -> bool:
     return read._replace(buffer=new) == written and slots[1] not in later
 
 
-def _slicing(stage: Stage, offsets: dict[Buffer, int], size: int, threads: int) -> Slicing:
+def _local_memory(stage: Stage, offsets: dict[Buffer, int], size: int, threads: int) -> LocalMemory:
+    """A slice is short enough to stay in the cache, unless its fixed costs would then show."""
     extent = most(stage.extent)
     touched = size + sum(share or 0 for b, share in stage.shares.items() if b not in offsets)
-    length = max(
-        _CACHE // max(touched, 1), 1, *(_units_for_reuse(m, extent) for m in stage.members)
-    )
+    worthwhile = math.ceil(extent * stage.cycles_per_slice / (_OVERHEAD * stage.cycles))
+    length = max(_CACHE // max(touched, 1), worthwhile)
     length = extent if len(stage.members) == 1 else min(length, extent)
-    return Slicing(offsets, size, length, min(length * threads, extent + extent % min(2, threads)))
-
-
-def _units_for_reuse(member: Member, extent: int) -> int:
-    """How many units of a stage a product wants at once, if they all meet the same weights."""
-    step = member.step
-    if step.kernel != "product" or member.split is None:
-        return 1
-    result, weights = step.outputs[0], step.inputs[1]
-    if member.ordered:
-        rows = [n for n, stride in zip(step.shape, result.strides, strict=True) if not stride]
-    elif weights.strides[member.split]:  # type: ignore[union-attr]
-        return 1
-    else:
-        rows = [n for n, stride in zip(step.shape, weights.strides, strict=True) if not stride]  # type: ignore[union-attr]
-    return -(-_REUSE * extent // elements(rows))
+    capacity = min(length * threads, extent + extent % min(2, threads))
+    return LocalMemory(offsets, size, length, capacity)

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 from .._base.errors import InvalidArgument
 from .._base.tensors import Array
+from .frozen import quantise
 from .gradients import gradients
 from .graph import Constant, Graph, Node, State, describe, nodes_of, rewrite
 from .rows import FixedRows, follow_rows
-from .simplify import contract, expand, simplify
+from .simplify import contract, expand, simplify, without_detach
 from .trace import FrontEnd, Trace
 
 LOSS, PREDICTION = "loss", "prediction"
@@ -69,7 +70,7 @@ def _for_any_rows(front: FrontEnd, batch: Sequence[Array], graph: Graph) -> dict
     return follow_rows(graphs)
 
 
-def build_model(front: FrontEnd, batch: Sequence[Array]) -> Model:
+def build_model(front: FrontEnd, batch: Sequence[Array], int8_frozen: bool) -> Model:
     trace = front.trace(batch)
     graph, rows, fixed_rows = _as_graph(trace), math.prod(batch[0].shape[:1]), None
     if rows > 1:
@@ -78,6 +79,8 @@ def build_model(front: FrontEnd, batch: Sequence[Array]) -> Model:
         except FixedRows as cause:
             fixed_rows = str(cause)
     graph = simplify(graph)
+    if int8_frozen:
+        graph = simplify(quantise(graph))
     found = gradients(graph[LOSS])
     if not found:
         raise InvalidArgument("the loss depends on no weight that is trained")
@@ -92,7 +95,7 @@ def build_model(front: FrontEnd, batch: Sequence[Array]) -> Model:
 
     def finish(results: Graph) -> Graph:
         settled = rewrite(results, lambda x: Node(idle[x.op], (), x.shape) if x.op in idle else x)
-        return contract(expand(settled))
+        return contract(expand(without_detach(settled)))
 
     updates = {key(name): graph[key(name)] for name in trace.updates}
     return Model(

@@ -6,6 +6,8 @@ from dataclasses import replace
 
 from .steps import Buffer, Step
 
+_TINY = 4096  # floats that are not worth a step of their own
+
 
 class Passes:
     """A training routine, cut where its loss is known."""
@@ -17,11 +19,15 @@ class Passes:
         for index, step in enumerate(self.forward):
             for buffer in dict.fromkeys(access.buffer for access in step.writes):
                 self.writers[buffer].append(index)
-        #: Forward values that stay whatever happens: results, and what the backward pass adds to.
+        #: What always stays: results, what the backward pass adds to, and sums such as a mean.
         self.fixed = {a.buffer for step in self.backward for a in step.writes} | set(results)
+        for buffer in self.writers:
+            if self._is_summary(buffer):
+                self.fixed.add(buffer)
         #: The other forward values that the backward pass reads, in the order of their making.
         read = {access.buffer for step in self.backward for access in step.reads}
         self.saved = [b for b in self.writers if b in read and b not in self.fixed]
+        self.cheap = self._cheap_values()
 
     def sources(self, buffer: Buffer) -> Iterator[Buffer]:
         """The forward values that a buffer is made from."""
@@ -30,31 +36,34 @@ class Passes:
                 if access.buffer is not buffer and access.buffer in self.writers:
                     yield access.buffer
 
-    def is_elementwise(self, buffer: Buffer) -> bool:
+    def _is_summary(self, buffer: Buffer) -> bool:
+        steps = [self.forward[index] for index in self.writers[buffer]]
+        if any(step.kernel != "map" for step in steps):
+            return False
+        if steps[0].modes != ("store",):
+            return any(access.buffer.size >= 8 * buffer.size for access in steps[0].reads)
+        sources = list(self.sources(buffer))
+        return buffer.size < _TINY and bool(sources) and self.fixed.issuperset(sources)
+
+    def _cheap_values(self) -> set[Buffer]:
+        """Elementwise functions of one saved value, such as a normalised and rectified one.
+        They are quicker to compute again than to fetch from a far cache, so no plan keeps them."""
+        saved, cheap = set(self.saved), set[Buffer]()
+        for buffer in (buffer for buffer in self.saved if buffer.size >= _TINY):
+            roots, waiting, seen = 0, [buffer], {buffer}
+            while waiting and len(seen) < 16 and self._is_elementwise(waiting[-1]):
+                for source in dict.fromkeys(self.sources(waiting.pop())):
+                    stays = source in self.fixed or (source in saved and source not in cheap)
+                    if source not in seen and not stays:
+                        waiting.append(source)
+                    roots += source not in seen and stays and 4 * source.size > buffer.size
+                    seen.add(source)
+            if not waiting and roots <= 1:
+                cheap.add(buffer)
+        return cheap
+
+    def _is_elementwise(self, buffer: Buffer) -> bool:
         return all(self.forward[index].modes == ("store",) for index in self.writers[buffer])
-
-
-def not_worth_keeping(passes: Passes) -> tuple[set[Buffer], set[Buffer]]:
-    """(dropped, kept): an elementwise function of one saved value, such as a normalised and
-    rectified one, is quicker to compute again than to fetch from a far cache. That needs the
-    small values in `kept`, such as its mean.
-    """
-    saved, dropped, kept = set(passes.saved), set[Buffer](), set[Buffer]()
-    for buffer in passes.saved:
-        roots, small, waiting, seen = set(), set(), [buffer], {buffer}
-        while waiting and len(seen) < 16 and passes.is_elementwise(waiting[-1]):
-            for source in set(passes.sources(waiting.pop())) - seen:
-                seen.add(source)
-                if source.size * 4 <= buffer.size:
-                    small.add(source)
-                elif source in passes.fixed or (source in saved and source not in dropped):
-                    roots.add(source)
-                else:
-                    waiting.append(source)
-        if not waiting and len(roots) <= 1 and buffer.size >= 4096 and buffer not in kept:
-            dropped.add(buffer)
-            kept |= small - dropped
-    return dropped, kept
 
 
 def recompute(passes: Passes, kept: Collection[Buffer]) -> list[Step]:
@@ -62,23 +71,28 @@ def recompute(passes: Passes, kept: Collection[Buffer]) -> list[Step]:
     when it first needs them. The steps are the same, and so are the bits."""
     steps = list(passes.forward)
     copies: dict[Buffer, Buffer] = {}
+    needed = set(passes.saved) - passes.cheap
 
     def is_missing(buffer: Buffer) -> bool:
         there = buffer in kept or buffer in passes.fixed or buffer in copies
         return buffer in passes.writers and not there
 
     for step in passes.backward:
-        waiting, again = [access.buffer for access in step.reads], set()
+        wanted = [access.buffer for access in step.reads]
+        waiting, made = list(wanted), []
         while waiting:
             if is_missing(buffer := waiting.pop()):
                 copies[buffer] = replace(buffer)
-                again.update(passes.writers[buffer])
+                made.append(buffer)
                 waiting += passes.sources(buffer)
-        for index in sorted(again):
+        for index in sorted({index for buffer in made for index in passes.writers[buffer]}):
             earlier = passes.forward[index]
-            spare = {a.buffer: replace(a.buffer) for a in earlier.writes if a.buffer not in copies}
-            steps.append(
-                replace(earlier.with_buffers(copies | spare if spare else copies), repeats=True)
-            )
+            # Its other results must not land on values that are still in use.
+            spare = {a.buffer: replace(a.buffer) for a in earlier.writes if a.buffer not in made}
+            steps.append(replace(earlier.with_buffers(copies, spare), repeats=True))
         steps.append(step.with_buffers(copies))
+        # A cheap value that was only made on the way to a dear one is not worth holding on to.
+        if not needed.isdisjoint(made):
+            for buffer in passes.cheap.intersection(made).difference(wanted):
+                del copies[buffer]
     return steps

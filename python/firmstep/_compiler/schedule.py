@@ -1,21 +1,95 @@
-"""Chooses how to run a routine's steps."""
+"""Finds the fastest way to run a routine's steps within a limit on memory.
 
-from collections.abc import Collection, Sequence
+It tries ways of slicing, and for each, keeps fewer forward values until the routine fits. No choice
+here changes a bit of any result.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 
 from .fuse import fuse
 from .memory import Layout, lay_out
-from .recompute import Passes, not_worth_keeping, recompute
-from .stages import find_stages
+from .recompute import Passes, recompute
+from .segments import Segmenter
+from .stages import Slicing, find_stages
 from .steps import Buffer, Step
+from .timing import LIGHT, cycles
 
 
-def schedule(
-    steps: Sequence[Step], results: Collection[Buffer], loss: Buffer | None, threads: int
-) -> Layout:
-    if loss:
-        passes = Passes(steps, loss, results)
-        dropped, kept = not_worth_keeping(passes)
-        steps = recompute(passes, (set(passes.saved) - dropped) | kept)
-    layout = lay_out(find_stages(fuse(steps, results)), results, threads)
-    layout.place()
-    return layout
+class Scheduler:
+    """`loss` is given for a training routine only."""
+
+    def __init__(
+        self, steps: Sequence[Step], results: Collection[Buffer], loss: Buffer | None, threads: int
+    ) -> None:
+        self._steps = _preparations_first(steps)
+        self._results, self._threads = results, threads
+        self._passes = Passes(self._steps, loss, results) if loss else None
+        self._fused: dict[frozenset[Buffer], list[Step]] = {}
+
+    def schedule(self, limit: int | None) -> Layout:
+        """If nothing fits `limit` floats, this gives the smallest layout that there is."""
+        passes = self._passes
+        everything = set(passes.saved) - passes.cheap if passes else set()
+        fastest = self._lay_out(everything, Slicing.INDEPENDENT)
+        if limit is None:
+            return fastest.placed()
+        if fastest.comfortable_peak <= limit and (found := fastest.within(limit)).size <= limit:
+            return found
+
+        layouts = [fastest, *self._tighter(fastest, everything, limit)]
+        hopeful = [layout for layout in layouts if layout.least_peak <= limit]
+        for layout in sorted(hopeful, key=lambda layout: layout.squeezed(limit).cycles):
+            if (found := layout.within(limit)).size <= limit:
+                return found
+        least = min(layout.least_peak for layout in layouts)
+        close = (layout for layout in layouts if layout.least_peak <= 1.1 * least)
+        return min((layout.within(0) for layout in close), key=lambda layout: layout.size)
+
+    def _tighter(self, fastest: Layout, everything: set[Buffer], limit: int) -> Iterator[Layout]:
+        local = {buffer for memory in fastest.local_memory for buffer in memory.offsets}
+        choices = Segmenter(self._passes, local).choices() if self._passes else [(0, everything)]
+        for slicing in Slicing:
+            if slicing is Slicing.FINEST and not fastest.has_rows:
+                continue
+            index, layout = 0, fastest
+            while index < len(choices):
+                saved, kept = choices[index]
+                if index or slicing is not Slicing.INDEPENDENT:
+                    yield (layout := self._lay_out(kept, slicing))
+                # Placement wastes a little, so aim a little lower. Skip what cannot be enough.
+                excess = layout.comfortable_peak - 0.97 * limit
+                if excess <= 0:
+                    break
+                later = range(index + 1, len(choices))
+                index = next(
+                    (i for i in later if choices[i][0] <= saved - excess / 2), None
+                ) or max(index + 1, len(choices) - 2)
+
+    def _lay_out(self, kept: set[Buffer], slicing: Slicing) -> Layout:
+        key = frozenset(kept)
+        if key not in self._fused:
+            steps = recompute(self._passes, kept) if self._passes else self._steps
+            self._fused[key] = fuse(steps, self._results)
+        return lay_out(find_stages(self._fused[key], slicing), self._results, self._threads)
+
+
+def _preparations_first(steps: Sequence[Step]) -> list[Step]:
+    """Light work on the batch alone, such as counting its labels, would otherwise end a stage."""
+    writers = Counter(access.buffer for step in steps for access in step.writes)
+    early: dict[Step, None] = {}
+    ready: set[Buffer] = set()
+    for step in steps:
+        needs = [a.buffer for a in step.reads if a.buffer.region not in ("input", "constant")]
+        is_small = cycles(step) < LIGHT and all(a.buffer.size < LIGHT for a in step.writes)
+        if is_small and ready.issuperset(needs):
+            early[step] = None
+            writers.subtract(access.buffer for access in step.writes)
+            ready.update(access.buffer for access in step.writes if not writers[access.buffer])
+    wanted = {a.buffer for step in early if step.modes != ("store",) for a in step.operands}
+    for step in reversed(list(early)):  # only sums get in a stage's way; the rest can stay put
+        if wanted.isdisjoint(access.buffer for access in step.writes):
+            del early[step]
+        else:
+            wanted.update(access.buffer for access in step.reads)
+    return [*early, *(step for step in steps if step not in early)]

@@ -19,13 +19,14 @@ from .graph import (
     scalar_value,
     subtract,
 )
-from .primitives.elementwise import fused, relu
+from .primitives.elementwise import detach, fused, relu
 from .primitives.largest import Pick
 from .primitives.movement import Assemble, Reshape, View, permute, reshape
 from .primitives.product import Product
 from .shapes import Rows, elements
 
-_SMALL = 1 << 16  # the most elements that folding may add to the program
+LARGE = 1 << 16
+"""A constant with more elements is never folded, copied or compared with others."""
 
 
 def simplify(graph: Graph) -> dict[str, Node]:
@@ -35,7 +36,7 @@ def simplify(graph: Graph) -> dict[str, Node]:
     def rule(node: Node) -> Node:
         while (simpler := _simpler(node)) is not node:
             node = simpler
-        small = isinstance(node.op, Constant) and node.op.values.size <= _SMALL
+        small = isinstance(node.op, Constant) and node.op.values.size <= LARGE
         op = node.op.values.tobytes() if small else node.op  # type: ignore[attr-defined]
         return known.setdefault((op, node.inputs, node.shape), node)
 
@@ -66,7 +67,7 @@ def _simpler(node: Node) -> Node:
 
 
 def _is_small(node: Node) -> bool:
-    return not any(isinstance(n, Rows) for n in node.shape) and elements(node.shape) <= _SMALL
+    return not any(isinstance(n, Rows) for n in node.shape) and elements(node.shape) <= LARGE
 
 
 def _is_known(node: Node) -> bool:
@@ -130,6 +131,11 @@ def contract(graph: Graph) -> dict[str, Node]:
         return node
 
     return rewrite(graph, rule)
+
+
+def without_detach(graph: Graph) -> dict[str, Node]:
+    """Once the gradients are derived, it has done its job."""
+    return rewrite(graph, lambda node: node.inputs[0] if node.op == detach else node)
 
 
 def evaluate(graph: Graph, leaves: Mapping[object, Array]) -> dict[str, Array]:

@@ -7,16 +7,22 @@ within a stage is local: it needs memory for a slice alone, and stays in the cac
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
-from .shapes import Rows, Size, elements, most
+from .shapes import Rows, Size, most
 from .steps import Access, Buffer, Step
-
-# In rough cycles.
-_WORTH_THREADS = 25_000  # less work than this is done before a second thread has its data
-_LIGHT = 4_000
+from .timing import LIGHT, WORTH_THREADS, cycles, cycles_per_slice
 
 _VECTOR = 16  # a slice of a step's last loop is made of whole vectors
+
+
+class Slicing(Enum):
+    """From the fastest to the most frugal."""
+
+    INDEPENDENT = auto()  # a sum over the slices waits for the end of the stage
+    IN_TURN = auto()  # such sums stay inside, so a whole pass can run on a few rows at a time
+    FINEST = auto()  # and rows are cut further, such as into their tokens
 
 
 class Member(NamedTuple):
@@ -37,61 +43,63 @@ class Stage:
         return sum(cycles(member.step) for member in self.members)
 
     @property
+    def cycles_per_slice(self) -> float:
+        return sum(cycles_per_slice(member.step, member.split or 0) for member in self.members)
+
+    @property
     def is_worth_threads(self) -> bool:
-        return self.extent != 1 and self.cycles >= _WORTH_THREADS
+        return self.extent != 1 and self.cycles >= WORTH_THREADS
 
 
-def cycles(step: Step) -> float:
-    """A guess at a step's time, which is only ever used to choose between plans."""
-    if step.kernel == "product":
-        return elements(step.shape) / (8 if step.inputs[0].strides[-1] else 24)  # type: ignore[union-attr]
-    if step.kernel == "map":
-        return elements(step.shape) * (len(step.operands) + len(step.outputs)) / 10
-    return elements(step.shape[1:] if step.kernel in ("take", "scatter") else step.shape) / 2
-
-
-def find_stages(steps: Sequence[Step], take_turns: bool = False) -> list[Stage]:
-    """With `take_turns`, sums over the batch stay inside stages. That is slower, but it lets a
-    whole pass run on a few rows at a time."""
+def find_stages(steps: Sequence[Step], slicing: Slicing) -> list[Stage]:
     stages: list[Stage] = []
     pending = deque(steps)
     while pending:
-        drafts = [_Draft(extent, split, take_turns) for extent, split in _ways_to_slice(pending[0])]
+        drafts = [_Draft(*way, slicing) for way in _ways_to_slice(pending[0], slicing)]
         for draft in drafts:
             draft.grow(pending)
         best = max(drafts, key=_Draft.merit, default=None)
-        if best is None or not (best.stage.is_worth_threads or take_turns):
+        if best is None or not (best.stage.is_worth_threads or slicing is not Slicing.INDEPENDENT):
             stages.append(Stage([Member(pending.popleft())]))
             continue
         for _ in best.seen:
             pending.popleft()
         stages += [*(Stage([Member(step)]) for step in best.before), best.stage]
-        taken = {*best.before, *(member.step for member in best.stage.members)}
+        taken = {*best.before, *best.taken.values()}
         pending.extendleft(step for step in reversed(best.seen) if step not in taken)
     return stages
 
 
-def _ways_to_slice(step: Step) -> list[tuple[Size, int]]:
-    """Each is an extent and a loop. The batch is the only one where there is a batch."""
+def _finer(step: Step, loop: int) -> Step | None:
+    """With the rows and the loop after them as one."""
+    last = len(step.shape) - 1
+    return step.joined(loop) if loop + 1 < last and step.joins(loop) else None
+
+
+def _ways_to_slice(step: Step, slicing: Slicing) -> list[tuple[Size, Member]]:
+    """Each is an extent and a first member. Where there is a batch, it is what gets sliced."""
     loops = [loop for loop in range(len(step.shape)) if _is_parallel(step, loop)]
     for loop in loops:
         if isinstance(size := step.shape[loop], Rows):
-            return [(Rows(size.limit), loop)]
-    if cycles(step) < _LIGHT:
+            finer = _finer(step, loop) if slicing is Slicing.FINEST else None
+            if finer and _is_parallel(finer, loop):
+                return [(finer.shape[loop], Member(finer, loop))]
+            return [(Rows(size.limit), Member(step, loop))]
+    if cycles(step) < LIGHT:
         return []
     last = len(step.shape) - 1
-    ways: list[tuple[Size, int]] = [(step.shape[loop], loop) for loop in loops if loop != last][:3]
+    ways = [(step.shape[loop], Member(step, loop)) for loop in loops if loop != last][:3]
     if last in loops and (not ways or step.kernel == "product"):
         size = most(step.shape[last])
         unit = next((n for n in (4 * _VECTOR, _VECTOR) if size % n == 0 and size > n), 1)
         if unit > 1 or size >= 8 * _VECTOR:
-            ways.append((size // unit, last))
+            ways.append((size // unit, Member(step, last)))
     return ways
 
 
 def _is_parallel(step: Step, loop: int) -> bool:
     """Different points of this loop write to different places."""
-    if step.shape[loop] == 1 or (step.kernel in ("take", "scatter") and loop == 0):
+    if step.shape[loop] == 1 or loop < step.first_loop:
         return False
     if step.kernel in ("scatter", "unpick"):
         return _share(step, step.writes[0], loop, step.shape[loop]) is not None
@@ -104,7 +112,7 @@ def _can_take_turns(step: Step, loop: int) -> bool:
         step.sums_lanes and loop == len(step.shape) - 1
     ):
         return False
-    earlier = range(1 if step.kernel == "scatter" else 0, loop)
+    earlier = range(step.first_loop, loop)
     return all(
         not output.strides[loop] and all(output.strides[a] or step.shape[a] == 1 for a in earlier)
         for output in step.outputs
@@ -147,11 +155,12 @@ class _Uses:
 class _Draft:
     """A stage that starts with the first pending step, and takes in all that it can."""
 
-    def __init__(self, extent: Size, split: int, take_turns: bool) -> None:
+    def __init__(self, extent: Size, first: Member, slicing: Slicing) -> None:
         self.stage = Stage([], extent)
         self.before: list[Step] = []  # these need nothing from the stage, and run ahead of it
         self.seen: list[Step] = []
-        self._first_split, self._take_turns = split, take_turns
+        self.taken: dict[Member, Step] = {}
+        self._first, self._in_turn = first, slicing is not Slicing.INDEPENDENT
         self._inside, self._put_off = _Uses(), _Uses()
 
     def merit(self) -> float:
@@ -166,11 +175,12 @@ class _Draft:
             member = next(self._ways_in(step), None)
             if member and not blocked:
                 self._add(member)
-            elif not blocked and cycles(step) < _LIGHT and not self._inside.must_precede(step):
+                self.taken[member] = step
+            elif not blocked and cycles(step) < LIGHT and not self._inside.must_precede(step):
                 self.before.append(step)
             else:
                 # What is put off keeps its inputs in memory, so there is a limit to that.
-                heavy = cycles(step) > _WORTH_THREADS
+                heavy = cycles(step) > WORTH_THREADS
                 if self._has_extent(step) or (heavy and heavy_put_off):
                     break
                 heavy_put_off |= heavy
@@ -179,27 +189,27 @@ class _Draft:
         self._drop_strays()
 
     def _has_extent(self, step: Step) -> bool:
-        return any(_is_parallel(step, loop) for loop in self._loops_of_extent(step))
+        return any(_is_parallel(*way) for way in self._loops_of_extent(step))
 
-    def _loops_of_extent(self, step: Step) -> Iterator[int]:
+    def _loops_of_extent(self, step: Step) -> Iterator[tuple[Step, int]]:
         extent = self.stage.extent
         for loop, size in enumerate(step.shape):
-            if isinstance(extent, Rows) or isinstance(size, Rows):
-                fits = isinstance(extent, Rows) and isinstance(size, Rows)
-            elif loop == len(step.shape) - 1 and loop:
-                fits = size % (extent * _VECTOR) == 0
-            else:
-                fits = size % extent == 0
-            if fits:
-                yield loop
+            if isinstance(extent, Rows) and isinstance(size, Rows):
+                way = step if size.each % extent.each == 0 else _finer(step, loop)
+                if way and most(way.shape[loop]) % most(extent) == 0:
+                    yield way, loop
+            elif isinstance(extent, int) and isinstance(size, int):
+                by_vectors = 0 < loop == len(step.shape) - 1 and cycles(step) >= LIGHT
+                if size % (extent * _VECTOR if by_vectors else extent) == 0:
+                    yield step, loop
 
-    def _ways_in(self, step: Step) -> Iterator[Member]:
+    def _ways_in(self, given: Step) -> Iterator[Member]:
         if not self.seen:
-            yield Member(step, self._first_split)
-        for loop in self._loops_of_extent(step):
+            yield self._first
+        for step, loop in self._loops_of_extent(given):
             if _is_parallel(step, loop):
                 member = Member(step, loop)
-            elif self._take_turns and _can_take_turns(step, loop):
+            elif self._in_turn and _can_take_turns(step, loop):
                 member = Member(step, loop, ordered=True)
             else:
                 continue
@@ -242,3 +252,4 @@ class _Draft:
                 keep.add(member)
                 needed.add(member.step)
         self.stage.members = [member for member in members if member in keep]
+        self.taken = {member: self.taken[member] for member in self.stage.members}

@@ -22,6 +22,7 @@ class Buffer:
     number: int = 0  # of an input, or of a stream of noise
     values: Array | None = None  # of a constant, in the order of its memory
     layer: str = ""
+    per_row: bool = False  # its size follows the batch
 
 
 class Access(NamedTuple):
@@ -111,14 +112,27 @@ class Step:
     def operands(self) -> list[Access]:
         return [*self.writes, *self.reads]
 
+    def operand(self, index: int) -> Access:
+        """Of a kernel other than a map, counting the outputs first."""
+        access = (*self.outputs, *self.inputs)[index]
+        assert isinstance(access, Access)
+        return access
+
+    @property
+    def first_loop(self) -> int:
+        """A lookup does not run its first loop, which is the axis that its indices point at."""
+        return 1 if self.kernel in ("take", "scatter") else 0
+
     def redirected(self, change: Callable[[Access], Access]) -> "Step":
         inputs = tuple(redirect(value, change) for value in self.inputs)
         return replace(self, outputs=tuple(map(change, self.outputs)), inputs=inputs)
 
-    def with_buffers(self, new: Mapping[Buffer, Buffer]) -> "Step":
-        if not any(access.buffer in new for access in self.operands):
+    def with_buffers(self, *replacements: Mapping[Buffer, Buffer]) -> "Step":
+        """The last mapping that has a buffer decides."""
+        new = {a.buffer: m[a.buffer] for m in replacements for a in self.operands if a.buffer in m}
+        if not new:
             return self
-        return self.redirected(lambda a: a._replace(buffer=new.get(a.buffer, a.buffer)))
+        return self.redirected(lambda a: Access(new.get(a.buffer, a.buffer), a.offset, a.strides))
 
     def looping(self, axes: Sequence[int | None]) -> "Step":
         """With its loops in this order. None adds a loop that runs once."""
@@ -145,6 +159,25 @@ class Step:
             mode == "sum" and not output.strides[-1]
             for output, mode in zip(self.outputs, self.modes, strict=False)
         )
+
+
+def describe_step(step: Step, names: dict[Buffer, str]) -> str:
+    """One line. `names` remembers what each buffer has been called."""
+
+    def text(value: Expression) -> str:
+        if isinstance(value, Apply):
+            return f"{value.function}({', '.join(map(text, value.arguments))})"
+        name = names.setdefault(value.buffer, f"{value.buffer.region[0]}{len(names)}")
+        return f"{name}{f'+{value.offset}' if value.offset else ''}{list(value.strides)}"
+
+    outputs, inputs = map(text, step.outputs), map(text, step.inputs)
+    if step.kernel == "map":
+        what = "; ".join(
+            f"{o} {m} {i}" for o, m, i in zip(outputs, step.modes, inputs, strict=True)
+        )
+    else:
+        what = f"{', '.join(outputs)} = {', '.join(inputs)}"
+    return f"{step.kernel}{list(step.shape)} {what}"
 
 
 def map_step(

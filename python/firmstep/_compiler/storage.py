@@ -8,9 +8,10 @@ from .graph import Constant, Input, Node, Noise, Op, State
 from .primitives.movement import Reshape, View
 from .primitives.product import Product
 from .shapes import Ints, dense_strides, elements
+from .simplify import LARGE
 from .steps import Access, Buffer
 
-_SMALL = 1 << 16  # up to here, constants with equal values are stored once
+_WORTH_HALVING = 1024  # elements
 
 
 class Storage:
@@ -58,7 +59,7 @@ class Storage:
     def access(self, leaf: Node) -> Access:
         op, order = leaf.op, self.order(leaf)
         key: Hashable = op
-        if isinstance(op, Constant) and op.values.size <= _SMALL:
+        if isinstance(op, Constant) and op.values.size <= LARGE:
             key = op.values.transpose(order).tobytes(), op.values.dtype
         if key not in self._buffers:
             self._buffers[key] = _buffer_for(leaf, order)
@@ -72,7 +73,15 @@ def _buffer_for(leaf: Node, order: Ints) -> Buffer:
     if isinstance(op, Noise):
         return Buffer(size, "noise", number=op.stream)
     assert isinstance(op, State | Constant)
-    values = np.asarray(op.values).transpose(order)
+    values, dtype = np.asarray(op.values), op.values.dtype.name
+    if (
+        isinstance(op, Constant)
+        and dtype == "float32"
+        and values.ndim > 1
+        and size > _WORTH_HALVING
+    ):
+        halves = values[..., None].view("<u2")
+        if not halves[..., 0].any():  # as for any model that was published in bfloat16
+            values, dtype = halves[..., 1], "bfloat16"
     region = "state" if isinstance(op, State) else "constant"
-    dtype = "bfloat16" if values.dtype == np.uint16 else values.dtype.name
-    return Buffer(size, region, dtype, values=values, layer=leaf.layer)
+    return Buffer(size, region, dtype, values=values.transpose(order), layer=leaf.layer)

@@ -1,6 +1,7 @@
 """A program's bytes, verified by the core, and the tables in them."""
 
 import json
+import math
 import mmap
 import os
 import weakref
@@ -44,6 +45,9 @@ class TensorInfo(NamedTuple):
 
     def shape(self, rows: int = 1) -> tuple[int, ...]:
         return (rows * self.sizes[0], *self.sizes[1:]) if self.per_row else self.sizes
+
+    def nbytes(self, rows: int = 1) -> int:
+        return math.prod(self.shape(rows)) * self.dtype.itemsize
 
     def view(self, memory: Array) -> Array:
         """Of the bytes at the start of `memory`, with the source model's shape."""

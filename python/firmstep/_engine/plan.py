@@ -1,14 +1,19 @@
 """Where every byte of a program's arena goes."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._base.files import FilePath
 from .._base.sizes import format_size
+from .._base.tensors import format_name
 from .._optimizer.plan import Plan, plan, sum_bytes
+from .._settings import ALGORITHMS
 from ..lowlevel import lib
+from .checkpoint_size import checkpoint_bytes
 from .image import Image
+
+_LISTED = 10  # the largest layers get a row each
 
 
 def optimizer_plan(weights: Mapping[str, Any], settings: Mapping[str, Any]) -> Plan:
@@ -28,8 +33,7 @@ def optimizer_plan_of(image: Image, settings: Mapping[str, Any]) -> Plan:
 
 
 def floats_to_accumulate(image: Image) -> int:
-    state = image.with_role("weight", "buffer", "counter")
-    return sum(math.prod(tensor.sizes) * tensor.dtype.itemsize for tensor in state) // 4
+    return sum(tensor.nbytes() for tensor in image.with_role("weight", "buffer", "counter")) // 4
 
 
 @dataclass(frozen=True)
@@ -41,31 +45,94 @@ class ProgramPlan:
     """Bytes by kind. They add up to `nbytes`."""
     program_bytes: int
     """The read-only program, with its frozen weights, which lies outside the arena."""
-    _image: Image = field(repr=False, compare=False)
-    _optimizer: Plan = field(repr=False, compare=False)
+    optimizer: Plan = field(repr=False, compare=False)
+    image: Image = field(repr=False, compare=False)
+
+    @property
+    def trained(self) -> list[str]:
+        """The names of the weights that are trained."""
+        return [tensor.name for tensor in self.image.with_role("weight")]
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """What `optimizer.save` writes, before any properties of your own."""
+        return checkpoint_bytes(self.image)
+
+    def plot(self, path: FilePath) -> None:
+        """Draws the arena over the course of a step, as PNG, SVG or PDF. It needs matplotlib."""
+        from .picture import draw
+
+        draw(self.image, self.parts, path)
 
     def __str__(self) -> str:
-        return "\n".join(_table({**self.parts, "total": self.nbytes}))
+        header, optimizer = self.image.header, self.optimizer
+        fewest, most = header.routines[lib.FSTEP_TRAINING].fewest_rows, header.most_rows
+        rows = f"{fewest} to {most} rows" if fewest < most else f"{most} row{'s' * (most > 1)}"
+        if layer := self.image.notes.get("fixed rows"):
+            rows = f"exactly {rows}, as {format_name(str(layer))} needs"
+        lines = [
+            f"{ALGORITHMS[optimizer.algorithm].title} with {optimizer.state_dtype} state: "
+            f"{optimizer.weights:,} weights in {optimizer.tensors:,} tensors, batches of {rows}",
+            *_table({**self.parts, "total": self.nbytes}),
+            *self._layers(),
+            "Outside the arena",
+            *_table(self._outside()),
+        ]
+        return "\n".join(lines)
+
+    def _layers(self) -> Iterator[str]:
+        facts = self.image.notes.get("plan")
+        if not facts:
+            return
+        weights, activations = facts["weights by layer"], facts["activations by layer"]
+        per_weight = 8 + self.optimizer.state_bytes / self.optimizer.weights
+        sizes = {
+            layer: (round(per_weight * weights.get(layer, 0)), 4 * activations.get(layer, 0))
+            for layer in weights | activations
+        }
+        ranked = sorted(sizes, key=lambda layer: -sum(sizes[layer]))
+        rows = [(format_name(layer), *sizes[layer]) for layer in sizes if layer in ranked[:_LISTED]]
+        if rest := [sizes[layer] for layer in ranked[_LISTED:]]:
+            rows.append((f"{len(rest):,} more", *map(sum, zip(*rest, strict=True))))
+        width = max(len(row[0]) for row in rows)
+        yield f"{'By layer':{width + 2}}  weights and their state  activations at the peak"
+        for name, trained, live in rows:
+            yield f"  {name:{width}}  {format_size(trained):>23}  {format_size(live):>23}"
+
+        layers = list(map(format_name, facts["recomputed layers"]))
+        what = ", ".join(layers[:3]) + (f" and {len(layers) - 3:,} more" if layers[3:] else "")
+        if facts["extra work"]:
+            what = what or "only elementwise values"
+            yield f"Recomputed: {what}, for about {facts['extra work']:.0%} more work"
+        if facts["runs in slices"]:
+            yield "The batch runs in slices."
+
+    def _outside(self) -> dict[str, int]:
+        rows = self.image.header.most_rows
+        inputs = self.image.with_role("input")
+        return {
+            "program and frozen weights": self.program_bytes,
+            "your batch": sum(tensor.nbytes(rows) for tensor in inputs),
+            "a checkpoint": self.checkpoint_bytes,
+        }
 
 
 def _table(rows: Mapping[str, int]) -> list[str]:
-    width = max(map(len, rows))
-    return [f"  {name:{width}}  {n:>15,} B  {format_size(n):>10}" for name, n in rows.items()]
+    return [f"  {name:26}  {n:>15,} B  {format_size(n):>10}" for name, n in rows.items()]
 
 
 def plan_of(image: Image) -> ProgramPlan:
     optimizer = optimizer_plan_of(image, image.notes["settings"])
-    engine = lib.fstep_engine_bytes(image.header)
     work = 4 * max(routine.work_size for routine in image.header.routines)
     parts = {
         "weights": 4 * optimizer.weights,
-        "buffers": image.header.state.size - 4 * optimizer.weights,
+        "buffers": sum(tensor.nbytes() for tensor in image.with_role("buffer", "counter")),
         "gradients": 4 * optimizer.weights,
         "moments": optimizer.state_bytes,
         "sum of gradients": optimizer.accumulation_bytes,
         "activations and scratch": work - 4 * optimizer.weights,
     }
-    total = engine + optimizer.nbytes
-    parts["names, shapes and handles"] = total - sum(parts.values())
+    total = lib.fstep_engine_bytes(image.header) + optimizer.nbytes
+    parts["names, shapes and padding"] = total - sum(parts.values())
     parts = {name: nbytes for name, nbytes in parts.items() if nbytes}
-    return ProgramPlan(total, parts, image.header.size, image, optimizer)
+    return ProgramPlan(total, parts, image.header.size, optimizer, image)

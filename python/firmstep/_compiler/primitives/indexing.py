@@ -39,7 +39,7 @@ class Take(Op):
 
     def lower(self, node: Node, to: Lowering, *inputs: Expression) -> Expression:
         x = node.inputs[0]
-        table, indices = map(to.stored, node.inputs)
+        table, indices = map(to.readable, node.inputs)
         in_place = table.buffer.region == "work" and x.shape[-1] != 1
         order = natural_order(x.shape, table) if in_place else tuple(range(node.rank))
         result = to.place(node, order := rows_first(node.shape, order))

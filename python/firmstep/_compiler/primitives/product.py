@@ -62,9 +62,12 @@ class Product(Op):
 
     def lower(self, node: Node, to: Lowering, *inputs: Expression) -> Expression:
         loops = self.loops(node)
+        operands = [to.readable(x) for x in node.inputs[:2]]
+        if all(operand.buffer.dtype != "float32" for operand in operands):
+            operands[0] = to.stored(node.inputs[0])
         a, b = (
-            to.stored(operand).along([x.index(i) if i in x else None for i in range(len(loops))])
-            for x, operand in zip((self.a, self.b), node.inputs, strict=False)
+            operand.along([x.index(i) if i in x else None for i in range(len(loops))])
+            for x, operand in zip((self.a, self.b), operands, strict=True)
         )
         home = to.home(node)
         kept = [axis for axis in range(node.rank) if loops[axis] != 1]
@@ -80,16 +83,18 @@ class Product(Op):
         order = [*outer, *range(node.rank, len(loops)), lanes]
 
         spread = [axis if axis < node.rank else None for axis in range(len(loops))]
-        start = None
+        start, later = to.scalar(0, node.rank), None
         if node.inputs[2:]:
-            bias = to.stored(node.inputs[2])
-            start = bias._replace(strides=(0,) * (node.rank - len(bias.strides)) + bias.strides)
-        # The kernel starts all rows of a tile from one vector.
-        fits = start and start.strides[n] in (0, 1) and start.buffer.dtype == "float32"
-        fits = fits and start and all(b.strides[x] or not start.strides[x] for x in outer)
-        first = start.along(spread) if start and fits else to.scalar(0, len(loops))
-        to.add(Step("product", loops, (result.along(spread),), (a, b, first)).looping(order))
-        return Apply("add", (result, start)) if start and not fits else result
+            bias = to.readable(node.inputs[2])
+            bias = bias._replace(strides=(0,) * (node.rank - len(bias.strides)) + bias.strides)
+            # The kernel starts all the rows that share a vector of `b` from the same values.
+            if any(bias.strides[axis] and not b.strides[axis] for axis in outer):
+                later = bias
+            else:
+                start = bias
+        step = Step("product", loops, (result.along(spread),), (a, b, start.along(spread)))
+        to.add(step.looping(order))
+        return Apply("add", (result, later)) if later else result
 
 
 def _cost(loops: Shape, rank: int, usual: int, n: int, a: Access, b: Access) -> float:
@@ -97,8 +102,10 @@ def _cost(loops: Shape, rank: int, usual: int, n: int, a: Access, b: Access) -> 
 
     The kernel packs `b`, and uses each vector for every row that only `a` has.
     """
-    if a.strides[n] not in (0, 1) or not b.strides[n] or a.buffer.dtype != "float32":
-        return math.inf if a.buffer.dtype != "float32" else 1e9
+    if a.buffer.dtype != "float32":
+        return math.inf
+    if a.strides[n] not in (0, 1) or not b.strides[n]:
+        return 1e9  # one lane at a time
     rows = elements(loops[axis] for axis in range(rank) if not b.strides[axis])
     packing = 1 if b.strides[n] == 1 else 4 if b.strides[-1] == 1 else 16
     transposing_later = 0 if n == usual else 8 / elements(loops[rank:])

@@ -97,8 +97,8 @@ def normalize(x: Node, axes: Sequence[int], eps: float, gain: Operand = 1) -> No
 
 
 def _peak(x: Node, axes: Ints) -> Node:
-    """What to subtract so that exp cannot overflow. It cancels out, so it needs no gradient."""
-    peak = detach(max_over(x, axes))
+    """What to subtract so that exp cannot overflow."""
+    peak = max_over(x, axes)
     return where(equal(absolute(peak), math.inf), 0, peak)
 
 
@@ -125,5 +125,5 @@ def softmax(x: Node, axes: Sequence[int], safe: bool = False) -> Node:
 
 def log_normaliser(x: Node, axes: Sequence[int]) -> tuple[Node, Node]:
     """(peak, rest), whose sum is log(sum(exp(x))). Subtracting each in turn loses no digits."""
-    peak = _peak(x, long_axes(x, axes))
+    peak = detach(_peak(x, long_axes(x, axes)))  # it cancels out
     return peak, log(sum_over(exp(x - peak), axes))

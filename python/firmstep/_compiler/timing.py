@@ -1,0 +1,28 @@
+"""Guesses how many cycles work takes. The guesses only ever choose between plans."""
+
+from .shapes import elements
+from .steps import Step
+
+LIGHT = 4_000
+"""Work of this size does not matter, wherever it runs."""
+WORTH_THREADS = 25_000
+"""Less work than this is done before a second thread has its data."""
+PER_CALL = 250
+
+
+def cycles(step: Step) -> float:
+    if step.kernel == "product":
+        is_depthwise = step.operand(1).strides[-1]
+        return elements(step.shape) / (8 if is_depthwise else 24)
+    if step.kernel == "map":
+        return elements(step.shape) * (len(step.operands) + len(step.outputs)) / 10
+    return elements(step.shape[step.first_loop :]) / 2
+
+
+def cycles_per_slice(step: Step, split: int) -> float:
+    """What each further slice adds: the call, and another pass over a product's weights."""
+    if step.kernel != "product":
+        return PER_CALL
+    shared = (access for access in (step.operand(0), step.operand(2)) if not access.strides[split])
+    sizes = (elements(n for n, s in zip(step.shape, a.strides, strict=True) if s) for a in shared)
+    return PER_CALL + sum(sizes) / 4

@@ -1,0 +1,36 @@
+"""The size of a program's checkpoints, without the memory that a session would take."""
+
+import numpy as np
+
+from .._formats.checkpoint.model import Checkpoint, GroupRecord
+from .._formats.checkpoint.records import Records
+from .._settings import ALGORITHMS, CODECS, make_hyper
+from ..lowlevel import ffi, lib
+from .image import Image
+
+
+def checkpoint_bytes(image: Image) -> int:
+    """Nothing reads the zeros that stand for the tensors here, so they take no memory."""
+    settings = image.notes["settings"]
+    algorithm, dtype = ALGORITHMS[settings["optimizer"]], settings.get("state_dtype", "float32")
+    sizing = {key: settings[key] for key in ("amsgrad", "momentum") if key in settings}
+    moments = algorithm.moments[
+        : lib.fstep_moment_count(algorithm.cdata, make_hyper(algorithm, sizing))
+    ]
+    weights = {t.name: np.zeros(t.sizes, t.dtype) for t in image.with_role("weight")}
+    state = {}
+    for name, weight in weights.items():
+        encoded = np.zeros(lib.fstep_encoded_bytes(CODECS[dtype], weight.size), np.uint8)
+        state[name] = dict.fromkeys(moments, weight if dtype == "float32" else encoded)
+    outline = Checkpoint(
+        params=weights,
+        frozen={t.name: np.zeros(t.sizes, t.dtype) for t in image.with_role("buffer", "counter")},
+        groups=[
+            GroupRecord(name="", step_count=1, initial_lr=0, lr=0, settings=sizing, state=state)
+        ],
+        algorithm=settings["optimizer"],
+        state_dtype=dtype,
+    )
+    size = ffi.new("size_t *")
+    Records(outline).save(ffi.NULL, size)
+    return int(size[0])
