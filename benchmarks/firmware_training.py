@@ -43,7 +43,7 @@ class Device:
         self.include = f"-I{self.model}/include"
 
     def train(self, target: Target, batches: list[tuple[np.ndarray, np.ndarray]], *flags: str) -> Run:
-        on_board = ["-Wl,--defsym=ram_size=256K", *ON_BOARD]
+        on_board = ["-Wl,--defsym=ram_size=1M", *ON_BOARD]
         board = on_board if "-mthumb" in target.compiler else [f"-I{BOARD}", BOARD / "host.c"]
         inputs = self.include, *board, Path(__file__).with_suffix(".c"), *self.sources, "-lm"
         call(*target.compiler, *WARNINGS, *flags, *inputs, "-o", self.folder / "train")
