@@ -29,6 +29,7 @@ const char *fstep_get_program_text(const fstep_program *program, uint32_t offset
  */
 typedef struct fstep_needs {
     uint32_t kernels, functions, dtypes, regions;
+    uint32_t slots; /* not bits, but the most that an instruction has, which decides the stack */
 } fstep_needs;
 
 fstep_needs fstep_get_needs(const fstep_program *program);

@@ -105,9 +105,11 @@ def linked_header(image: Image) -> str:
     needs = lib.fstep_get_needs(image.header)
     lines = [
         f"#define FSTEP_LINKED_{kind.upper()} {getattr(needs, kind):#x}u\n"
-        for kind in ("kernels", "functions", "dtypes", "regions")
+        for kind in ("kernels", "functions", "dtypes", "regions", "slots")
     ]
-    return f"{_NOTICE}\n/* What the model uses, as the bits of an fstep_needs. */\n{''.join(lines)}"
+    return (
+        f"{_NOTICE}\n/* What the model uses, as the fields of an fstep_needs. */\n{''.join(lines)}"
+    )
 
 
 def model_header(session: ProgramSession, image: Image, program_bytes: int) -> str:

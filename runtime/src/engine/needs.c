@@ -3,6 +3,12 @@
 
 static void add_needs(fstep_needs *needs, const fstep_instruction *instruction) {
     needs->kernels |= 1u << instruction->kernel;
+    if (instruction->kernel == FSTEP_KERNEL_PRODUCT &&
+        fstep_strides(fstep_operand_at(instruction, 1))[instruction->loops - 1]) {
+        needs->kernels |= 1u << FSTEP_DEPTHWISE;
+    }
+    needs->slots =
+        (uint32_t)fstep_max(needs->slots, (size_t)instruction->operands + instruction->temporaries);
     for (size_t i = 0; i < instruction->operands; ++i) {
         needs->dtypes |= 1u << fstep_operand_at(instruction, i)->dtype;
         needs->regions |= 1u << fstep_operand_at(instruction, i)->region;
@@ -14,7 +20,7 @@ static void add_needs(fstep_needs *needs, const fstep_instruction *instruction) 
 }
 
 fstep_needs fstep_get_needs(const fstep_program *program) {
-    fstep_needs needs = {0};
+    fstep_needs needs = {.slots = 4}; /* a product has that many, and all kernels are compiled */
     for (size_t kind = 0; kind < FSTEP_ROUTINES; ++kind) {
         const fstep_section code = program->routines[kind].code;
         const char *next = fstep_section_start(program, code), *end = next + code.size;

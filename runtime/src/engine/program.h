@@ -13,6 +13,8 @@
 /* A constant, such as FSTEP_LINKS(DTYPES, FSTEP_INT8), so the code behind a 0 drops out. */
 #define FSTEP_LINKS(kind, number) (FSTEP_LINKED_##kind >> (number) & 1)
 
+#define FSTEP_DEPTHWISE FSTEP_KERNELS /* such a product counts as one more kernel */
+
 static inline const void *fstep_section_start(const fstep_program *program, fstep_section section) {
     return (const char *)program + section.offset;
 }

@@ -86,7 +86,8 @@ static bool is_sound(const fstep_program *program) {
 
 static bool is_linked(const fstep_program *program) {
     const fstep_needs needs = fstep_get_needs(program);
-    return !((needs.kernels & ~FSTEP_LINKED_KERNELS) | (needs.functions & ~FSTEP_LINKED_FUNCTIONS) |
+    return needs.slots <= FSTEP_LINKED_SLOTS &&
+           !((needs.kernels & ~FSTEP_LINKED_KERNELS) | (needs.functions & ~FSTEP_LINKED_FUNCTIONS) |
              (needs.dtypes & ~FSTEP_LINKED_DTYPES) | (needs.regions & ~FSTEP_LINKED_REGIONS));
 }
 

@@ -147,11 +147,32 @@ FSTEP_INLINE void fill(float *to, float value, size_t count) {
     }
 }
 
+/* One at a time, with the inner loop along the longer side. */
+FSTEP_INLINE void copy_floats(float *to, ptrdiff_t to_stride, const float *region, block from) {
+    ptrdiff_t to_step = 1;
+    if (from.rows > from.columns) {
+        from = (block){from.at, from.column_stride, from.row_stride, from.columns, from.rows};
+        to_step = to_stride, to_stride = 1;
+    }
+    for (size_t row = 0; row < from.rows; ++row) {
+        const float *source = region + from.at + (ptrdiff_t)row * from.row_stride;
+        float *target = to + (ptrdiff_t)row * to_stride;
+        for (size_t left = from.columns;; source += from.column_stride, target += to_step) {
+            *target = *source;
+            if (!--left) {
+                break;
+            }
+        }
+    }
+}
+
 TARGET static void copy_memory(float *to, ptrdiff_t to_stride, const void *region, unsigned dtype,
                                const block *from) {
     const bool has_vectors = from->column_stride == 1 || (LANES > 1 && from->column_stride &&
                                                           from->row_stride == 1 && from->rows > 2);
-    if (has_vectors && dtype == FSTEP_FLOAT32) {
+    if (LANES == 1 && FSTEP_COMPACT && dtype == FSTEP_FLOAT32) {
+        copy_floats(to, to_stride, region, *from);
+    } else if (has_vectors && dtype == FSTEP_FLOAT32) {
         copy_vectors(to, to_stride, region, FSTEP_FLOAT32, *from);
     } else if (LANES > 1 && has_vectors && dtype == FSTEP_BFLOAT16) {
         copy_vectors(to, to_stride, region, FSTEP_BFLOAT16, *from);
@@ -161,7 +182,7 @@ TARGET static void copy_memory(float *to, ptrdiff_t to_stride, const void *regio
         for (size_t row = 0; row < from->rows; ++row) {
             const ptrdiff_t at = from->at + (ptrdiff_t)row * from->row_stride;
             float *line = to + (ptrdiff_t)row * to_stride;
-            if (!from->column_stride) {
+            if (!FSTEP_COMPACT && !from->column_stride) {
                 fill(line, read_one(region, dtype, at), from->columns);
                 continue;
             }

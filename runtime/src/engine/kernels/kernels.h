@@ -18,7 +18,7 @@ typedef struct fstep_array {
 typedef struct fstep_call {
     const fstep_instruction *instruction;
     size_t loops, sizes[FSTEP_MAX_LOOPS];
-    fstep_array arrays[FSTEP_MAX_SLOTS];
+    fstep_array arrays[FSTEP_LINKED_SLOTS];
     uint64_t noise_count;
     bool continues; /* earlier slices have begun its sums */
     float bad_index;

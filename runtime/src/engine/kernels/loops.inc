@@ -1,5 +1,12 @@
 /* Walks an instruction's loops. */
 
+/* Firmware keeps one copy of such a function. Elsewhere each caller's constants go into its own. */
+#if FSTEP_COMPACT
+#define FSTEP_SHARED TARGET static FSTEP_NOINLINE
+#else
+#define FSTEP_SHARED FSTEP_INLINE
+#endif
+
 /* The loops from `first` up to, but without, `end`. */
 typedef struct nest {
     size_t first, end;
@@ -69,11 +76,13 @@ TARGET static void list_offsets(const fstep_call *call, const fstep_array *array
     const size_t last = loops.end - 1;
     const ptrdiff_t stride = strides_of(array)[last];
     for (const int32_t *end = offsets + count; offsets != end; index[last] = 0) {
-        const ptrdiff_t offset = offset_at(array, loops, index);
+        uint32_t offset = (uint32_t)offset_at(array, loops, index); /* it may wrap after the last */
         const size_t run = fstep_min(call->sizes[last] - index[last], (size_t)(end - offsets));
-        for (size_t i = 0; i < run; ++i) {
-            *offsets++ = (int32_t)(offset + (ptrdiff_t)i * stride);
-        }
+        const int32_t *const run_end = offsets + run;
+        do {
+            *offsets++ = (int32_t)offset;
+            offset += (uint32_t)stride;
+        } while (offsets != run_end);
         advance(call, (nest){loops.first, last}, index);
     }
 }

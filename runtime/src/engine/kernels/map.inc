@@ -2,7 +2,7 @@
  * so that what passes between them stays in the first cache. A tile spans the last three loops. */
 
 enum {
-    MAP_SCRATCH = SIZE_MAX > UINT32_MAX ? 8192 : 256, /* floats */
+    MAP_SCRATCH = SIZE_MAX > UINT32_MAX ? 8192 : 200, /* floats */
     TILE_GRAIN = LANES > 1 ? ROW_LANES : 1,
     PLANES = 0,
     ROWS,
@@ -30,8 +30,8 @@ typedef struct tiling {
     nest outer;
     size_t sizes[TILE_RANK], most[TILE_RANK]; /* of the loops, and of a tile */
     size_t index[FSTEP_MAX_LOOPS], corner[TILE_RANK], shape[TILE_RANK]; /* of this tile */
-    slot slots[FSTEP_MAX_SLOTS];
-    stream streams[FSTEP_MAX_SLOTS];
+    slot slots[FSTEP_LINKED_SLOTS];
+    stream streams[FSTEP_LINKED_SLOTS];
 } tiling;
 
 /* A tile takes whole inner loops, and a part of the next. */

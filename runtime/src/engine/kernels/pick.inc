@@ -19,18 +19,26 @@ FSTEP_INLINE void pick_vector(const window_list *w, const float *seen, float *va
     floats best = w->first_tap ? load_some(value, some) : spread(-__builtin_inff());
     floats best_tap = w->first_tap ? load_some(place, some) : spread(0);
     floats tap = spread((float)(int32_t)w->first_tap);
-    for (size_t k = 0; k < w->tap_count; ++k, tap += 1) {
-        const floats x = load_some(seen + w->taps[k], some);
-        const floats next = maximum_of(best, x);
-        best_tap = choose(equal(next, best), best_tap, tap);
-        best = next;
-    }
+    const int32_t *offset = w->taps, *const end = offset + w->tap_count;
+    do {
+        const floats x = load_some(seen + *offset, some);
+        best_tap = choose(at_most(x, best), best_tap, tap);
+        best = maximum_of(best, x);
+        tap += 1;
+    } while (++offset != end);
     store_some(value, best, some);
     store_some(place, best_tap, some);
 }
 
 FSTEP_INLINE void unpick_vector(const window_list *w, float *seen, const float *value,
                                 const float *place, size_t some) {
+    if (LANES == 1) { /* a single lane can go straight to its tap */
+        const float first = (float)(int32_t)w->first_tap, k = *place - first;
+        if (k >= 0 && k < (float)(int32_t)w->tap_count) {
+            seen[w->taps[(int32_t)k]] += *value;
+        }
+        return;
+    }
     const floats gradient = load_some(value, some), best_tap = load_some(place, some);
     floats tap = spread((float)(int32_t)w->first_tap);
     for (size_t k = 0; k < w->tap_count; ++k, tap += 1) {
@@ -47,7 +55,7 @@ FSTEP_INLINE void visit_vector(const window_list *w, bool picks, size_t i, size_
     picks ? pick_vector(w, seen, value, place, some) : unpick_vector(w, seen, value, place, some);
 }
 
-FSTEP_INLINE void visit_windows(const fstep_call *call, bool picks) {
+FSTEP_SHARED void visit_windows(const fstep_call *call, bool picks) {
     const fstep_array *seen = &call->arrays[picks ? 2 : 0];
     const fstep_array *values = &call->arrays[picks ? 0 : 1], *places = values + 1;
     const nest within = still_before(places, call->loops - 1), outer = {0, within.first};

@@ -17,7 +17,7 @@ enum {
     SMALL_CPU = SIZE_MAX <= UINT32_MAX,
     MOST_VECTORS = REGISTERS / 8,
     MOST_ROWS = 9,
-    BLOCK_ROWS = SMALL_CPU ? 16 : 288,
+    BLOCK_ROWS = SMALL_CPU ? 40 : 288,
     MOST_DEPTH = SMALL_CPU ? 32 : 288,
     PANEL = SMALL_CPU ? MOST_DEPTH * MOST_VECTORS * LANES : 2048 * MOST_VECTORS /* floats */
 };
@@ -33,6 +33,14 @@ typedef struct panel {
     int32_t c_rows[BLOCK_ROWS], a_rows[BLOCK_ROWS], a_steps[MOST_DEPTH];
 } panel;
 
+/* Under -Os, GCC would keep the parts of an address instead, and run out of registers. */
+FSTEP_INLINE const void *settled(const void *address) {
+    if (FSTEP_COMPACT) {
+        __asm__ volatile("" : "+r"(address));
+    }
+    return address;
+}
+
 /* The first three arguments are constants, so the sums stay in registers. */
 FSTEP_INLINE void multiply_strip(size_t rows, size_t vectors, bool depthwise, const panel *p,
                                  size_t first_row) {
@@ -41,7 +49,7 @@ FSTEP_INLINE void multiply_strip(size_t rows, size_t vectors, bool depthwise, co
     const float *a[MOST_ROWS];
 #pragma GCC unroll 9
     for (size_t row = 0; row < rows; ++row) {
-        a[row] = p->a + p->a_rows[first_row + row];
+        a[row] = settled(p->a + p->a_rows[first_row + row]);
         const float *from = p->start ? p->start : p->c + p->c_rows[first_row + row];
 #pragma GCC unroll 4
         for (size_t v = 0; v < vectors; ++v) {
@@ -49,14 +57,16 @@ FSTEP_INLINE void multiply_strip(size_t rows, size_t vectors, bool depthwise, co
                 v + 1 < vectors ? load(from + v * LANES) : load_some(from + v * LANES, tail);
         }
     }
-    ptrdiff_t b_step = 0;
-    for (const int32_t *step = p->a_steps, *end = step + p->depth; step != end; ++step) {
+    uintptr_t b_row = (uintptr_t)p->b; /* as a pointer, it could not step past its last row */
+    const uintptr_t b_stride = (uintptr_t)p->b_stride * sizeof(float);
+    const int32_t *step = p->a_steps, *const end = step + p->depth;
+    do {
         floats b[MOST_VECTORS];
 #pragma GCC unroll 4
         for (size_t v = 0; v < vectors; ++v) {
-            b[v] = load(p->b + b_step + v * LANES);
+            b[v] = load((const float *)b_row + v * LANES);
         }
-        b_step += p->b_stride;
+        b_row += b_stride;
 #pragma GCC unroll 9
         for (size_t row = 0; row < rows; ++row) {
             const float *from = a[row] + *step;
@@ -68,7 +78,8 @@ FSTEP_INLINE void multiply_strip(size_t rows, size_t vectors, bool depthwise, co
                 sums[row][v] = fused(x, b[v], sums[row][v]);
             }
         }
-    }
+    } while (++step != end);
+    p = settled(p);
 #pragma GCC unroll 9
     for (size_t row = 0; row < rows; ++row) {
         float *to = p->c + p->c_rows[first_row + row];
@@ -104,7 +115,7 @@ FSTEP_INLINE size_t panel_width(size_t left, bool depthwise) {
 
 TARGET FSTEP_NOINLINE static void multiply_panel(const panel *restrict p, bool depthwise) {
     const size_t vectors = (p->width + LANES - 1) / LANES;
-    if (depthwise) {
+    if (FSTEP_LINKS(KERNELS, FSTEP_DEPTHWISE) && depthwise) {
         vectors == 2 ? multiply_rows(2, true, p) : multiply_rows(1, true, p);
     } else if (vectors == MOST_VECTORS) {
         multiply_rows(MOST_VECTORS, false, p);

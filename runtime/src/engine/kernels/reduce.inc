@@ -34,12 +34,15 @@ FSTEP_INLINE void reduce_strip(bool is_sum, size_t vectors, size_t tail, float *
     for (size_t v = 0; v < vectors; ++v) {
         results[v] = fresh ? neutral(is_sum) : load_some(to + v * LANES, tail);
     }
-    for (size_t row = 0; row < rows; ++row) {
+    for (;; values += stride) {
         FSTEP_UNROLL
         for (size_t v = 0; v < vectors; ++v) {
-            const float *from = values + row * stride + v * LANES;
+            const float *from = values + v * LANES;
             results[v] =
                 combine(is_sum, results[v], tail < LANES ? load_some(from, tail) : load(from));
+        }
+        if (!--rows) {
+            break;
         }
     }
     FSTEP_UNROLL
@@ -95,11 +98,12 @@ FSTEP_INLINE void add_to_partials(bool is_sum, floats *partials, const float *va
 }
 
 /* Halves the partial results until the first lane has them all. */
-FSTEP_INLINE floats fold(bool is_sum, floats *partials) {
+FSTEP_INLINE floats fold(bool is_sum, floats *partials, size_t used) {
     FSTEP_UNROLL
     for (size_t half = ROW_VECTORS / 2; half; half /= 2) {
+        const size_t pairs = used > half ? fstep_min(half, used - half) : 0;
         FSTEP_UNROLL
-        for (size_t v = 0; v < half; ++v) {
+        for (size_t v = 0; v < pairs; ++v) {
             partials[v] = combine(is_sum, partials[v], partials[v + half]);
         }
     }
@@ -111,10 +115,13 @@ FSTEP_INLINE floats fold(bool is_sum, floats *partials) {
 }
 
 FSTEP_INLINE void reduce_rows(bool is_sum, reduction r) {
+    /* A partial result that a short row leaves neutral changes nothing. */
+    const bool skips = FSTEP_COMPACT && LANES == 1 && r.ends_row;
+    const size_t used = skips ? fstep_min(r.first_column + r.columns, ROW_VECTORS) : ROW_VECTORS;
     for (size_t row = 0; row < r.rows; ++row) {
         floats partials[ROW_VECTORS];
         FSTEP_UNROLL
-        for (size_t v = 0; v < ROW_VECTORS; ++v) {
+        for (size_t v = 0; v < used; ++v) {
             partials[v] = r.first_column ? load(r.partial + v * LANES) : neutral(is_sum);
         }
         add_to_partials(is_sum, partials, r.values + row * r.columns, r.first_column, r.columns);
@@ -127,13 +134,15 @@ FSTEP_INLINE void reduce_rows(bool is_sum, reduction r) {
         }
         float *to = r.to + (ptrdiff_t)row * r.row_stride;
         const bool fresh = r.fresh && (r.row_stride || !row);
-        const floats result = fold(is_sum, partials);
+        const floats result = fold(is_sum, partials, used);
         store_first(to, fresh ? result : combine(is_sum, spread(*to), result));
     }
 }
 
-TARGET static void reduce(bool is_sum, bool along_rows, const reduction *r) {
-    if (along_rows) {
+FSTEP_SHARED void reduce(bool is_sum, bool along_rows, const reduction *r) {
+    if (FSTEP_COMPACT && along_rows) {
+        reduce_rows(is_sum, *r);
+    } else if (along_rows) {
         is_sum ? reduce_rows(true, *r) : reduce_rows(false, *r);
     } else {
         is_sum ? reduce_columns(true, *r) : reduce_columns(false, *r);
