@@ -27,6 +27,7 @@ from ._optimizer.optimizer import Memory, Optimizer, StepInfo
 from ._optimizer.plan import Plan, plan
 from ._schedules import ConstantSchedule, CosineSchedule, LinearSchedule, Schedule
 from ._session.footprint import Footprint
+from ._session.position import Epoch
 from ._session.session import Session
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ __all__ = [
     "Checkpoint",
     "ConstantSchedule",
     "CosineSchedule",
+    "Epoch",
     "Error",
     "Footprint",
     "Group",

@@ -53,6 +53,7 @@ def compile(
     notes: dict[str, Any] = {
         "settings": _checked_settings({"optimizer": optimizer, **settings}),
         "budget": None if budget is None else parse_budget(budget),
+        "loss": loss,
     }
     threads = _THREADS if threads is None else at_least(1, "threads", threads)
     rounded = choose("frozen_dtype", frozen_dtype or "float32", {"float32": False, "int8": True})
@@ -62,6 +63,7 @@ def compile(
     source = getattr(front, "file", None)  # an ONNX model, which a session can write back
     if source:
         notes["onnx source"] = source.fingerprint(graphs.state_names)
+        notes |= getattr(front, "notes", {})
     program = Program(build(graphs, _fewest_rows(front, graphs, batch), threads, notes))
     program.image.source = source
     if not rounded:

@@ -4,10 +4,8 @@ No name from the model is written as C. Names are only among the bytes of the pr
 """
 
 import math
-import zlib
 from typing import Any
 
-from .._base.errors import call
 from .._formats.checkpoint.extras import Contents
 from .._optimizer.plan import c_terms
 from ..lowlevel import ffi, lib
@@ -85,20 +83,8 @@ _BYTES_A_LINE = 24
 
 
 def without_notes(image: Image) -> bytes:
-    """The program, less the JSON that only tools read. What follows that keeps its alignment."""
-    notes = image.header.notes
-    start, removed = notes.offset, notes.size // 64 * 64
-    data = bytearray(image.data[: image.header.size].data)
-    data[start : start + notes.size] = bytes(notes.size - removed)
-    header = ffi.from_buffer("fstep_program *", data)
-    sections = [header.tensors, header.text, header.state, header.constants]
-    for section in sections + [routine.code for routine in header.routines]:
-        section.offset -= removed if section.offset > start else 0
-    header.notes.size = 0
-    header.size = len(data)
-    header.checksum = zlib.crc32(data[ffi.offsetof("fstep_program", "size") :])
-    call(lib.fstep_open_program, header, len(data), ffi.new("fstep_program **"))
-    return bytes(data)
+    """The program, less the JSON that only tools read."""
+    return b"".join(image.parts(image.section("state"), b""))
 
 
 def linked_header(image: Image) -> str:

@@ -15,9 +15,11 @@ from .._base.errors import InvalidExternalData, InvalidState, call, text
 from .._base.files import FilePath, reading, replacing
 from .._base.tensors import Array
 from .._formats.kinds import OPENING_BYTES, PROGRAM, check_replaceable, kind_of
+from .._formats.schema import KEY
 from ..lowlevel import ffi, lib
 
 _MAPPED_FROM = 16 << 20  # bytes; a smaller file is simply read
+_LINE = 64  # bytes, on which sections start
 _ROLES = ("input", "output", "weight", "buffer", "counter")
 _DTYPES = {
     getattr(lib, f"FSTEP_{name.upper()}"): np.dtype(name)
@@ -29,6 +31,7 @@ _SOUND_NOTES: dict[str, Callable[[Any], bool]] = {
     "settings": lambda value: isinstance(value, dict) and "optimizer" in value,
     "budget": lambda value: value is None or (isinstance(value, int) and value >= 0),
     "identity": lambda value: isinstance(value, int | None),
+    KEY: lambda value: isinstance(value, str | None),
     "fixed rows": lambda value: isinstance(value, str | None),
     "output dtype": lambda value: value is None or value in map(str, _NUMBERS),
 }
@@ -138,14 +141,30 @@ class Image:
         return [tensor for tensor in self.tensors if tensor.role in roles]
 
     def write(self, path: FilePath, state: Array) -> None:
-        """Saves the program with these bytes as its first weights and buffers."""
-        start, end = self.header.state.offset, self.header.size
-        parts = self.data[_CHECKED_FROM:start], state, self.data[start + state.size : end]
-        checksum = 0
-        for part in parts:
-            checksum = zlib.crc32(part.data, checksum)
+        """Saves the program with its notes as they are now, and `state` as its first weights."""
         check_replaceable(path, PROGRAM)
         with replacing(path) as file:
-            file.write(self.data[: _CHECKED_FROM - 4].tobytes() + checksum.to_bytes(4, "little"))
-            for part in parts:
-                file.write(part.data)
+            file.writelines(self.parts(state, json.dumps(self.notes).encode()))
+
+    def parts(self, state: Array, notes: bytes) -> list[Any]:
+        """The bytes of the program with these two sections. What follows keeps its alignment."""
+        old, first = self.header.notes, self.header.state.offset
+        if first < old.offset + old.size:
+            raise InvalidExternalData(f"{self.origin} is corrupt: its sections are out of order")
+        growth = len(notes) - old.size + (old.size - len(notes)) % _LINE
+        header = ffi.new("fstep_program *", self.header[0])
+        sections = [header.tensors, header.text, header.state, header.constants]
+        for section in sections + [routine.code for routine in header.routines]:
+            section.offset += growth if section.offset > old.offset else 0
+        header.notes.size, header.size = len(notes), header.size + growth
+        parts = [
+            self.data[ffi.sizeof("fstep_program") : old.offset].data,
+            notes.ljust(old.size + growth, b"\0"),
+            self.data[old.offset + old.size : first].data,
+            state.data,
+            self.data[first + state.size : self.header.size].data,
+        ]
+        header.checksum = zlib.crc32(bytes(ffi.buffer(header))[_CHECKED_FROM:])
+        for part in parts:
+            header.checksum = zlib.crc32(part, header.checksum)
+        return [bytes(ffi.buffer(header)), *parts]

@@ -15,7 +15,9 @@ from .._base.files import FilePath, expand
 from .._base.tensors import Array
 from .._base.threads import Threads
 from .._base.torch_memory import copy_into_model
+from .._formats.schema import KEY
 from ..lowlevel import ffi, lib
+from .classes import class_count, probabilities
 from .image import Image
 from .inputs import Inputs
 from .prediction import Predictor
@@ -53,6 +55,7 @@ class Module:
         self.inputs = Inputs(image, lib.FSTEP_TRAINING)
         self.batch_sizes = self.inputs.rows
         self._evaluation_inputs = Inputs(image, lib.FSTEP_EVALUATION)
+        self.evaluation_sizes = self._evaluation_inputs.rows
         self._predictor = Predictor(image)
 
     def _views(self, find: Any, *roles: str) -> Mapping[str, Array]:
@@ -92,6 +95,15 @@ class Module:
             ):
                 raise self.refusal(error, data)
 
+    def accuracy(self, *batch: Any) -> float | None:
+        """The share of a batch's labels that it gets right, or None if it is no classifier."""
+        read = self._predictor.inputs.numbers
+        if not class_count(self._image) or len(batch) - 1 in read:
+            return None
+        outputs = self.predict(*(batch[number] for number in read))
+        labels = as_numbers(batch[-1], "the labels").ravel().round()
+        return float(np.mean(probabilities(self._image, outputs).argmax(axis=1) == labels))
+
     def refusal(self, error: Any, batch: Sequence[Any]) -> Error:
         """The exception for the fstep_error of a run. It finds the row at fault, where it can."""
         if error.reason != lib.FSTEP_BAD_INDEX:
@@ -122,7 +134,8 @@ class Module:
                         f"{path} is not saved: {name!r} holds NaN or infinity"
                     )
             if source is not None or expand(path).lower().endswith(".onnx"):
-                return source_model(self._image, source).save(path, self.parameters)
+                metadata = {key: note for key, note in self._image.notes.items() if key == KEY}
+                return source_model(self._image, source).save(path, self.parameters, metadata)
             self._image.check_unchanged()
             first = self._image.with_role("weight", "buffer", "counter")[0].cdata
             start = (

@@ -10,6 +10,7 @@ from .._base.errors import InvalidArgument, InvalidExternalData, MemoryAllocatio
 from .._base.files import FilePath
 from .._base.sizes import format_shortfall
 from .._base.threads import thread_pool
+from .._formats.schema import KEY, Schema
 from .._optimizer.algorithms import SGD, Adam, AdamW
 from ..lowlevel import lib
 from .image import Image
@@ -30,6 +31,11 @@ class Program:
     @cached_property
     def plan(self) -> ProgramPlan:
         return plan_of(self.image)
+
+    @property
+    def schema(self) -> Schema:
+        """The `columns`, `label` and `classes` of the data that `firmstep train` was given."""
+        return Schema.parse(self.image.notes.get(KEY), self.image.origin)
 
     def save(self, path: FilePath) -> None:
         """Writes one .fprog file. Whenever power fails, `path` is the whole old file or the new."""

@@ -25,7 +25,8 @@ class Kind(NamedTuple):
 
 
 _FOR_PLAN = "for `firmstep plan`, "
-_FROM_KERAS = _FOR_PLAN + 'load it in Keras and call model.export("model.onnx", format="onnx")'
+_TO_ONNX = "to plan or train it, "
+_FROM_KERAS = _TO_ONNX + 'load it in Keras and call model.export("model.onnx", format="onnx")'
 _FROM_EXECUTORCH = (
     "save the PyTorch model's weights with the safetensors library, or plan a training program "
     "in Python: firmstep.plan(firmstep.executorch.Module(...).parameters)"
@@ -47,6 +48,8 @@ ONNX = Kind(
     ".onnx",
 )
 JSON = Kind("a JSON file", rb'\s*\{\s*"', "only `firmstep plan` reads an index of shards")
+PARQUET = Kind("a Parquet table", rb"PAR1")
+GZIP = Kind("compressed with gzip", rb"\x1f\x8b\x08", "unpack it first")
 EMPTY = Kind("empty", rb"\Z")
 
 WEIGHT_FILES = CHECKPOINT, SAFETENSORS, ORT_CHECKPOINT
@@ -66,7 +69,7 @@ _KINDS = (
     Kind(
         "a TensorFlow Lite model",
         rb".{4}TFL3",
-        _FOR_PLAN + "run `python -m tf2onnx.convert --tflite model.tflite --output model.onnx`",
+        _TO_ONNX + "run `python -m tf2onnx.convert --tflite model.tflite --output model.onnx`",
     ),
     Kind(
         "a Keras model",
@@ -80,7 +83,8 @@ _KINDS = (
     ),
     Kind("a NumPy array", rb"\x93NUMPY", _FROM_TENSORS),
     Kind("a GGUF model", rb"GGUF", "give the safetensors that it was made from"),
-    Kind("compressed with gzip", rb"\x1f\x8b\x08", "unpack it first"),
+    PARQUET,
+    GZIP,
     Kind("a web page", rb"(?i:\s*<(!doctype )?html)", "download the raw file"),
     ONNX,
     JSON,

@@ -15,12 +15,17 @@ _DAMAGE = ValueError, EOFError, RuntimeError, tokenize.TokenError, zipfile.BadZi
 
 
 def read_inputs(
-    path: str, names: list[str] | None, shapes: list[tuple[int, ...]]
+    path: str, names: list[str] | None, shapes: list[tuple[int, ...]], labelled: bool = False
 ) -> tuple[list[str], list[Array]]:
-    """The name and the rows for each input, given the shapes of a batch. None takes every array."""
+    """The name and the rows for each input, given the shapes of a batch. None takes every array.
+
+    If the data is `labelled`, its last array may hold text.
+    """
     arrays = _read(path, names, len(shapes))
     names = names or _in_fitting_order(arrays, shapes)
     for index, (name, shape) in enumerate(zip(names, shapes, strict=True)):
+        if not (labelled and index == len(names) - 1 and arrays[name].dtype.kind == "U"):
+            as_numbers(arrays[name], f"{name!r} in {path}")
         if not _fits(arrays[name], shape):
             wanted = ", ".join(["rows", *map(str, shape[1:])]) if shape[1:] else "rows,"
             raise InvalidArgument(
@@ -49,14 +54,13 @@ def _read(path: str, names: list[str] | None, count: int) -> dict[str, Array]:
         arrays = {}
         for name in names:
             try:
-                array = archive[name]  # never unpickled, since that could run code
+                arrays[name] = np.asarray(archive[name])  # never unpickled, which could run code
             except MemoryError as cause:
                 raise InvalidExternalData(f"{name!r} in {path} is too large: {cause}") from None
             except _DAMAGE as cause:
                 raise InvalidExternalData(
                     f"{name!r} in {path} is not an array of numbers: {cause}"
                 ) from None
-            arrays[name] = as_numbers(array, f"{name!r} in {path}")
     return arrays
 
 

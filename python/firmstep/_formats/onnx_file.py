@@ -45,6 +45,10 @@ class OnnxFile:
             except (ValueError, TypeError, LookupError, RuntimeError) as cause:
                 raise Malformed(f"is damaged: {cause}") from None
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {entry.key: entry.value for entry in self.model.metadata_props}
+
     def fingerprint(self, trained: Collection[str]) -> int:
         """A checksum of the model's structure, and of every value that training leaves alone."""
         nodes = [(node.op_type, *node.input, *node.output) for node in self.model.graph.node]
@@ -55,10 +59,14 @@ class OnnxFile:
                 checksum = zlib.crc32(values.tobytes(), checksum)
         return checksum
 
-    def save(self, path: FilePath, weights: Mapping[str, Array]) -> None:
+    def save(
+        self, path: FilePath, weights: Mapping[str, Array], metadata: Mapping[str, str]
+    ) -> None:
         """Writes one file, even if the source kept its values in several."""
         model = onnx.ModelProto()
         model.CopyFrom(self.model)
+        if metadata:
+            helper.set_model_props(model, {**self.metadata, **metadata})
         holders = _holders(model.graph)
         for name, values in weights.items():
             _store(holders[name], values)

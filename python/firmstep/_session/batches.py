@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -20,17 +21,33 @@ def _wrong_size(sizes: range, rows: int) -> InvalidArgument:
     return InvalidArgument(f"the module takes batches of {taken}, not of {rows}")
 
 
+def shuffled(count: int, *seed: int) -> Array:
+    """NumPy keeps this stream the same between versions, unlike Generator's methods."""
+    return np.argsort(np.random.PCG64(seed).random_raw(count), kind="stable")
+
+
+@dataclass(frozen=True)
+class Subset:
+    """Some rows of arrays. They are never copied whole, since overlapping windows would be vast."""
+
+    arrays: Sequence[Array]
+    rows: Array
+
+
 class Rows:
     """Batches of equally long arrays, in an order that depends only on the seed and the epoch."""
 
     def __init__(
-        self, data: Sequence[Any], size: int | None, sizes: range | None, seed: int | None
+        self, data: Sequence[Any] | Subset, size: int | None, sizes: range | None, seed: int | None
     ) -> None:
+        self._subset = data.rows if isinstance(data, Subset) else None
+        data = data.arrays if isinstance(data, Subset) else data
         self._arrays = [as_numbers(value, f"data {index}") for index, value in enumerate(data)]
         lengths = [len(array) if array.ndim else 0 for array in self._arrays]
         if len(set(lengths)) != 1:
             raise InvalidArgument(f"the data must be arrays of one length, not of {lengths}")
-        self._rows, self._seed = lengths[0], seed
+        self._rows = lengths[0] if self._subset is None else len(self._subset)
+        self._seed = seed
         usual = sizes[-1] if sizes else 32
         self._size = at_least(1, "batch_size", usual if size is None else size)
         if sizes and self._size not in sizes:
@@ -44,19 +61,18 @@ class Rows:
 
     def epoch(self, number: int, position: Position) -> Iterator[list[Array]]:
         """The batches that remain of an epoch."""
-        order = np.arange(self._rows)
-        if self._seed is not None:
-            # NumPy keeps this stream the same between versions, unlike Generator's methods.
-            order = np.argsort(
-                np.random.PCG64([self._seed, number]).random_raw(self._rows), kind="stable"
-            )
+        seed = self._seed
+        order = np.arange(self._rows) if seed is None else shuffled(self._rows, seed, number)
+        if self._subset is not None:
+            order = self._subset[order]
         for index in range(position.batch, self.count):
             rows = order[index * self._size : (index + 1) * self._size]
             yield [array[rows] for array in self._arrays]
 
     def identity(self) -> dict[str, Any]:
         """All that the batches depend on."""
-        return {"data": checksum(self._arrays), "batch size": self._size, "seed": self._seed}
+        arrays = self._arrays if self._subset is None else [*self._arrays, self._subset]
+        return {"data": checksum(arrays), "batch size": self._size, "seed": self._seed}
 
     def bad_number(self) -> str | None:
         """Where the data first holds NaN or infinity."""
@@ -64,7 +80,7 @@ class Rows:
             start = 0
             for chunk in chunks(array):
                 if (bad := np.flatnonzero(~np.isfinite(chunk))).size:
-                    row = (start + bad[0]) // (array.size // self._rows)
+                    row = (start + bad[0]) // (array.size // len(array))
                     return f"data {index} holds {chunk[bad[0]]} in row {row}"
                 start += chunk.size
         return None
@@ -135,6 +151,13 @@ def as_batch(batch: Any) -> list[Array]:
     return [as_numbers(value, f"item {index} of a batch") for index, value in enumerate(values)]
 
 
+def holds_arrays(source: Any) -> bool:
+    """As against a source of batches."""
+    if isinstance(source, tuple):
+        return all(hasattr(item, "shape") for item in source)
+    return isinstance(source, Subset) or hasattr(source, "shape")
+
+
 def batches_of(
     data: Sequence[Any],
     sizes: range | None,
@@ -147,9 +170,9 @@ def batches_of(
     """Tells arrays, loose or in a tuple, from one source of batches. A `saved` run may resume."""
     loose = len(data) != 1 or hasattr(data[0], "shape")
     source = data if loose else data[0]
-    if loose or (isinstance(source, tuple) and all(hasattr(item, "shape") for item in source)):
-        shuffled = shuffle is None or flag("shuffle", shuffle)
-        return Rows(source, size, sizes, at_least(0, "seed", seed) if shuffled else None)
+    if loose or holds_arrays(source):
+        at_random = shuffle is None or flag("shuffle", shuffle)
+        return Rows(source, size, sizes, at_least(0, "seed", seed) if at_random else None)
     if isinstance(source, Mapping | str) or not (isinstance(source, Iterable) or callable(source)):
         raise InvalidArgument(
             "fit takes an array for each input, or batches from a list, a generator or a "

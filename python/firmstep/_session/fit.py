@@ -1,13 +1,15 @@
 """The training loop over epochs."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Protocol
 
 from .._base.errors import InvalidArgument, NonFiniteGradient
 from .._base.tensors import Array
 from .batches import Rows, Stream
-from .position import Position
+from .position import Epoch, Position
 from .resume import Saver
+from .validation import Validation
 
 
 class Trainer(Protocol):
@@ -28,11 +30,26 @@ def _progress_bar(done: int, total: int) -> Any:
 
 
 def fit(
-    session: Trainer, batches: Rows | Stream, epochs: range, saver: Saver | None, progress: bool
+    session: Trainer,
+    batches: Rows | Stream,
+    epochs: range,
+    saver: Saver | None,
+    validation: Validation | None,
+    on_epoch: Callable[[Epoch], object] | None,
+    progress: bool,
 ) -> list[float]:
+    def report(number: int) -> None:
+        if on_epoch:
+            with bar.external_write_mode() if bar is not None else nullcontext():
+                on_epoch(position.epoch(number))
+        elif validation and bar is not None:
+            bar.write(str(position.epoch(number)), file=bar.fp)
+
     position = saver.start(batches, len(epochs)) if saver else Position()
     done = len(position.losses) * batches.count + position.batch
     with _progress_bar(done, len(epochs) * batches.count) if progress else nullcontext() as bar:
+        for number in range(1, len(position.losses) + 1):
+            report(number)
         for epoch in epochs[len(position.losses) :]:
             batch: list[Array] = []
             try:
@@ -50,9 +67,10 @@ def fit(
                 place = f"in epoch {epoch + 1}, after {position.batch} of its batches"
                 error.args = (f"{error} ({place}{_likely_cause(error, batches, batch)})",)
                 raise
-            position.end_epoch()
+            position.end_epoch(validation.measure(epoch) if validation else None)
             if saver and short_step:
                 saver.after_step(position)
+            report(len(position.losses))
     if saver:
         saver.finish(position)
     return position.losses

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .._base.errors import InvalidExternalData, NotFound
+from .._base.errors import InvalidArgument, InvalidExternalData, NotFound
 from .._base.files import FilePath
 from .._formats.checkpoint.reading import outline_checkpoint
 from .._optimizer.optimizer import Optimizer
@@ -18,6 +18,7 @@ from .replay import catch_up
 _PROPERTY = "firmstep.fit"
 _SECONDS_BETWEEN_SAVES = 30
 _UNSHOWN = "data", "model", "frozen parameters"  # whose checksums would tell a reader nothing
+_OF_THE_DATA = {"data", "batch size", "seed"}
 
 
 class _Saved(NamedTuple):
@@ -25,7 +26,8 @@ class _Saved(NamedTuple):
     first_step: int  # the optimizer's count when the run began
     trained: bool
     skipped: int
-    differences: list[str]
+    differences: dict[str, str]
+    """In words, by the key of the run."""
 
 
 class Saver:
@@ -33,6 +35,7 @@ class Saver:
 
     A checkpoint in which nothing is trained gives way to the weights in memory, which the user may
     have mended. With `retry`, they are known to be just what a broken-off call left there.
+    With `new_data`, a checkpoint of other data gives its weights and moments to a new run.
     `check` raises if the optimizer does not hold the module's tensors.
     """
 
@@ -43,10 +46,16 @@ class Saver:
         every: int | None,
         run: dict[str, Any],
         retry: bool,
+        new_data: bool,
         check: Callable[[], None],
     ) -> None:
+        if new_data and run["data"] is None:
+            raise InvalidArgument(
+                "new_data needs arrays or a list of batches, which a checksum tells apart; "
+                "for another source, call optimizer.load and give fit a new checkpoint"
+            )
         self._optimizer, self._path, self._every, self._run = optimizer, path, every, run
-        self._retry, self._check = retry, check
+        self._retry, self._new_data, self._check = retry, new_data, check
         self._record: object = None  # the checkpoint's, when it was last read or written
         #: The checkpoint is this run's, and still holds its start.
         self.at_start = False
@@ -63,11 +72,20 @@ class Saver:
             self._first_step = self._optimizer.step_count
             self._save(Position())  # a path that cannot be written shows now, not after the work
             return Position()
-        if saved.differences:
-            raise self._other_run(" and ".join(saved.differences))
+        differences = saved.differences
+        if self._new_data and "data" in differences:
+            if others := [text for key, text in differences.items() if key not in _OF_THE_DATA]:
+                raise self._other_run(" and ".join(others))
+            # The file stays as it is until there is new training to save.
+            return self._go_on(saved._replace(position=Position(), skipped=0))
+        if differences:
+            raise self._other_run(" and ".join(differences.values()))
         finished = len(saved.position.losses) >= epochs
         if isinstance(batches, Stream) and not catch_up(batches, saved.position, finished):
             raise self._other_run("data")
+        return self._go_on(saved)
+
+    def _go_on(self, saved: _Saved) -> Position:
         _load_keeping_settings(self._optimizer, self._path)
         del self._optimizer.properties[_PROPERTY]  # it would be stale in the user's own saves
         self._optimizer.skipped_steps, self._first_step = saved.skipped, saved.first_step
@@ -78,9 +96,12 @@ class Saver:
         return self._retry and not saved.differences and saved.position == Position()
 
     def _other_run(self, difference: str) -> InvalidExternalData:
+        go_on = "take its weights with optimizer.load"
+        if difference == "data" and self._run["data"] is not None:
+            go_on = "go on from it with new_data=True (--new-data)"
         return InvalidExternalData(
             f"{self._path} is from a run that differs in its {difference}; restore that to "
-            "resume, give another path to start afresh, or take its weights with optimizer.load"
+            f"resume, give another path to start afresh, or {go_on}"
         )
 
     def _read(self) -> _Saved | None:
@@ -91,11 +112,11 @@ class Saver:
         text: Any = outline.properties.get(_PROPERTY)
         try:
             record, self._record = json.loads(text), text
-            differences = [
-                key if key in _UNSHOWN else f"{key} ({old}, not {new})"
+            differences = {
+                key: key if key in _UNSHOWN else f"{key} ({old}, not {new})"
                 for key, new in self._run.items()
                 if (old := record["run"].get(key, new)) != new
-            ]
+            }
             position, first_step = Position.from_json(record["position"]), record.get("first", 0)
             trained = position != Position() and outline.groups[0].step_count != first_step
             return _Saved(position, first_step, trained, record["skipped"], differences)

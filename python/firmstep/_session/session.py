@@ -1,10 +1,10 @@
 """Joins a module, which computes gradients, to an optimizer, which applies them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, Protocol
 
-from .._base.arguments import at_least
+from .._base.arguments import at_least, flag
 from .._base.errors import InvalidArgument
 from .._base.files import FilePath
 from .._base.tensors import Array, Tensors, address_of, as_array, named
@@ -15,15 +15,18 @@ from .._optimizer.optimizer import Optimizer
 from .accumulator import Accumulator
 from .fingerprint import checksum
 from .footprint import Footprint
+from .position import Epoch
 
 
 class Module(Protocol):
     """What a session needs of a model. It also uses these members, where they exist:
 
     - `evaluate(*batch) -> loss`: a forward pass in evaluation mode.
+    - `accuracy(*batch)`: the share of the labels that it gets right, or None if it has no classes.
     - `gradients`: the mapping that `forward_backward` returns, if its arrays never change.
     - `buffers`: other arrays that training changes in place, by name. Checkpoints include them.
-    - `batch_size`: the only one that it takes. Or `batch_sizes`: a range of them.
+    - `batch_size`: the only one that it takes. Or `batch_sizes`: a range of them, and
+      `evaluation_sizes` if `evaluate` takes others.
     - `identity`: a number or text that a resumed run's module must share.
     - `planned_bytes`: the engine's memory, parameters and gradients included.
     """
@@ -166,6 +169,9 @@ class Session:
         checkpoint_every: int | None = None,
         model_id: str | None = None,
         progress: bool = False,
+        validation: Any = None,
+        on_epoch: Callable[[Epoch], object] | None = None,
+        new_data: bool = False,
     ) -> list[float]:
         """Trains, and gives each epoch's loss.
 
@@ -179,32 +185,39 @@ class Session:
             checkpoint_every: Steps between saves. None saves every 30 seconds.
             model_id: A checkpoint saved under another is refused, even if its shapes fit.
             progress: Shows a progress bar, which needs tqdm.
+            validation: A tuple of arrays, or a source of batches, to measure after each epoch.
+            on_epoch: Is given each epoch's figures, starting with those in the checkpoint.
+            new_data: A checkpoint of other data is not refused: a new run starts from its
+                weights, moments and step count, and takes its place.
         """
         from .batches import batches_of  # imported late, to keep `import firmstep` quick
         from .fit import fit
         from .resume import Saver
+        from .validation import Validation
 
         epochs = at_least(0, "epochs", epochs)
-        only = getattr(self.module, "batch_size", None)
-        sizes = range(only, only + 1) if only else getattr(self.module, "batch_sizes", None)
         saved = checkpoint is not None
-        batches = batches_of(data, sizes, epochs, batch_size, shuffle, seed, saved)
+        batches = batches_of(data, self.batch_sizes, epochs, batch_size, shuffle, seed, saved)
         if checkpoint_every is not None:
             at_least(1, "checkpoint_every", checkpoint_every)
             if checkpoint is None:
                 raise InvalidArgument("checkpoint_every needs a checkpoint to save to")
+        if flag("new_data", new_data) and checkpoint is None:
+            raise InvalidArgument("new_data needs a checkpoint to go on from")
         self._check_parameters()
+        held_out = None if validation is None else Validation(self, validation, epochs, batch_size)
         saver, first = None, self._epochs_run  # a further call must not repeat the last one's order
         if checkpoint is not None:
             run = batches.identity() | self._identity(model_id)
             left, self._left = self._left, None
             retry = left is not None and left == (checkpoint, checksum(self._saved_tensors()))
             check, first = self._check_saved, 0
-            saver = Saver(self.optimizer, checkpoint, checkpoint_every, run, retry, check)
+            saver = Saver(self.optimizer, checkpoint, checkpoint_every, run, retry, new_data, check)
         with saver.claim() if saver else nullcontext():
             self.flush()
             try:
-                losses = fit(self, batches, range(first, first + epochs), saver, progress)
+                numbers = range(first, first + epochs)
+                losses = fit(self, batches, numbers, saver, held_out, on_epoch, progress)
             except BaseException:
                 if saver and saver.at_start:
                     self._left = checkpoint, checksum(self._saved_tensors())
@@ -214,6 +227,12 @@ class Session:
                     self._sum.clear()  # what an interrupted run leaves must not leak into another
         self._epochs_run = first + len(losses)
         return losses
+
+    @property
+    def batch_sizes(self) -> range | None:
+        """Those that the module trains on, or None for any."""
+        only = getattr(self.module, "batch_size", None)
+        return range(only, only + 1) if only else getattr(self.module, "batch_sizes", None)
 
     def _identity(self, model_id: str | None) -> dict[str, Any]:
         """All but the data that a resumed run must share with the saved one."""

@@ -7,16 +7,22 @@ which returns its result twice: as data for `--json`, and as text.
 import argparse
 import importlib
 import json
-import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from .. import Error, __version__
-from ._output import escaped
+from ._output import escaped, show
 
-_COMMANDS: list[str] = ["plan", "inspect", "convert", "train"]
-_EXTRAS = {"onnx": "onnx", "google": "onnx", "flatbuffers": "ort"}  # by module; else `executorch`
+_COMMANDS: list[str] = ["compile", "train", "eval", "predict", "plan", "inspect", "convert"]
+_EXTRAS = {  # by module; any other is in `executorch`
+    "onnx": "onnx",
+    "google": "onnx",
+    "flatbuffers": "ort",
+    "duckdb": "tables",
+    "matplotlib": "plot",
+    "tqdm": "progress",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,13 +43,6 @@ def _parser(names: list[str]) -> argparse.ArgumentParser:
     return parser
 
 
-def _print(text: str) -> None:
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:  # as after `| head`. Python would flush again as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     chosen = [word for word in words[:1] if word in _COMMANDS]  # the others need not be imported
@@ -57,10 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             message += f"; install firmstep's `{extra}` extra"
         print(f"firmstep: {escaped(message)}", file=sys.stderr)
         if args.json:
-            _print(json.dumps({"error": type(error).__name__, "message": message}))
+            show(json.dumps({"error": type(error).__name__, "message": message}))
         return 1
     except KeyboardInterrupt:
         return 130
-    lines = map(escaped, text.split("\n"))
-    _print(json.dumps(data, indent=2) if args.json else "\n".join(lines))
+    show(json.dumps(data, indent=2) if args.json else text)
     return 0

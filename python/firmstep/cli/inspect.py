@@ -1,4 +1,4 @@
-"""Check a checkpoint or a safetensors file, and show what it holds."""
+"""Check a program, a checkpoint or a safetensors file, and show what it holds."""
 
 import argparse
 import math
@@ -11,9 +11,13 @@ from typing import Any
 from .._base.files import expand
 from .._base.sizes import format_size
 from .._base.tensors import Array, dtype_name, format_name, format_shape
+from .._engine.program import load_program
 from .._formats.checkpoint.model import Checkpoint, GroupRecord
+from .._formats.kinds import PROGRAM
+from .._formats.source import opened
 from .._schedules import Schedule
 from .._settings import ALGORITHMS
+from ._describe import describe
 from ._formats import FORMATS, format_of
 from ._output import escaped
 
@@ -23,6 +27,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
+    with opened(args.file) as source:
+        is_program = source.kind() == PROGRAM
+    if is_program:
+        return describe(load_program(args.file), args.file)
     kind = format_of(args.file)
     with warnings.catch_warnings(record=True) as doubts:
         warnings.simplefilter("always")

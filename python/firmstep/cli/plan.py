@@ -1,4 +1,4 @@
-"""Shows where an optimizer's memory goes for a model, and which choices fit a budget."""
+"""Show where the memory goes for a program, or for a model's optimizer, and what fits."""
 
 import argparse
 import math
@@ -8,16 +8,21 @@ from .._base.budget import parse_budget
 from .._base.errors import InvalidArgument
 from .._base.patterns import matching
 from .._base.sizes import format_size
+from .._engine.program import load_program
+from .._formats.kinds import PROGRAM
 from .._optimizer.plan import Plan, choices, plan
 from .._settings import ALGORITHMS, CODECS, make_hyper
 from ..lowlevel import lib
 from ._c_header import c_header
+from ._describe import plan_data
+from ._output import PICTURES, checked_output
+from ._programs import kind_of_model
 from ._shapes import Entry, read_shapes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="+", help="a safetensors, ONNX or checkpoint file; shards, or their index")
+    add("model", nargs="+", help="a .fprog, safetensors, ONNX or checkpoint file; or shards")
     add("--budget", metavar="SIZE", help="such as 64MiB")
     patterns: dict[str, Any] = {"metavar": "PATTERN", "action": "append", "default": []}
     add("--train", **patterns, help="train only the names that match, such as '*lora_*'")
@@ -28,10 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--momentum", type=float, help="for SGD")
     add("--groups", type=int, default=1, metavar="N", help="how many parameter groups")
     add("--c-header", action="store_true", help="print a C header with the exact arena size")
+    add("--plot", metavar="FILE.png", help="draw a program's arena over the course of a step")
+    add("--force", action="store_true", help="replace the plot if it exists")
 
 
 def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     budget = None if args.budget is None else parse_budget(args.budget)
+    if len(args.model) == 1 and kind_of_model(args.model[0]) == PROGRAM:
+        return _of_program(args, budget)
+    if args.plot:
+        raise InvalidArgument("--plot needs a .fprog file, from `firmstep compile`")
     model = read_shapes(args.model)
     shapes = {name: model[name].shape for name in _trainable(model, args.train, args.freeze)}
     need = _plan(shapes, args)
@@ -61,6 +72,25 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     if budget is not None:
         parts.append(_verdict(need.nbytes, budget))
     return data, "\n\n".join(parts)
+
+
+def _of_program(args: argparse.Namespace, budget: int | None) -> tuple[dict[str, Any], str]:
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    for name in ("train", "freeze", "algorithm", "state_dtype", "amsgrad", "momentum", "groups"):
+        if getattr(args, name) != parser.get_default(name):
+            option = f"--{name.replace('_', '-')}"
+            raise InvalidArgument(f"{option} cannot change a compiled program; compile it again")
+    if args.c_header:
+        raise InvalidArgument("a program's header is in its C folder: compile with --c-folder")
+    plot = args.plot and checked_output("--plot", args.plot, PICTURES, args.force)
+    program = load_program(args.model[0])
+    if plot:
+        program.plan.plot(plot)
+    nbytes = program.plan.nbytes
+    data = {**plan_data(program), "budget": budget, "fits": _fits(nbytes, budget)}
+    verdict = [] if budget is None else [_verdict(nbytes, budget)]
+    return data, "\n\n".join([str(program.plan), *verdict])
 
 
 def _trainable(model: dict[str, Entry], train: list[str], freeze: list[str]) -> list[str]:

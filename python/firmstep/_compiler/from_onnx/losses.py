@@ -42,6 +42,10 @@ def named_loss(name: str, output: Node, targets: Node) -> Node:
     return losses.reduced(each, "mean")
 
 
+def holds_probabilities(output: Node) -> bool:
+    return _logarithm(output) is not None
+
+
 def _cross_entropy(output: Node, targets: Node) -> Node:
     """Logarithms of probabilities serve as logits, so a final LogSoftmax needs no care."""
     are_labels = isinstance(targets.op, Input) and targets.op.dtype == "int64"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from ..._base.errors import InvalidArgument
 from ..._base.files import FilePath
 from ..._base.tensors import Array
 from ..._formats.onnx_file import OnnxFile
+from ..._formats.schema import KEY, Schema
 from ..graph import Input, Node, in_layer
 from ..layers.losses import NAMED_LOSSES
 from ..shapes import full
 from ..simplify import evaluate
 from ..trace import Trace
 from .interface import Signature, check_fits, signature_of
-from .losses import named_loss, own_loss
+from .losses import holds_probabilities, named_loss, own_loss
 from .trained import choose_trained
 from .translate import Translator
 
@@ -38,7 +40,12 @@ class OnnxModel:
         if loss is not None and loss not in NAMED_LOSSES:
             raise InvalidArgument(f"loss must be None or one of {NAMED_LOSSES}, not {loss!r}")
         self.file, self._loss = OnnxFile(path), loss
-        self._inputs, outputs, _ = signature_of(self.file)
+        self._inputs, outputs, classes = signature_of(self.file)
+        schema = Schema.parse(self.file.metadata.get(KEY), self.file.path)
+        if classes and not schema.classes:
+            schema = schema._replace(classes=list(map(str, classes)))
+        #: For the program, so that its answers can be given in the user's words.
+        self.notes: dict[str, Any] = {KEY: schema.text()} if any(schema) else {}
         self._outputs = [port.name for port in outputs[: 1 if loss else 2]]
         self._translator = Translator(self.file, choose_trained(self.file, train, freeze))
         self._has_seen_example = False
@@ -65,6 +72,7 @@ class OnnxModel:
                 loss, others = named_loss(self._loss, first, inputs[-1]), [first]
             else:
                 loss = own_loss(first, len(batch[0]) if self._inputs[0].shape[:1] == (1,) else 1)
+        self.notes["gives probabilities"] = bool(others) and holds_probabilities(others[0])
         states = self._translator.states()
         return Trace(tuple(inputs), states, loss, {}, {}, loss, others[0] if others else None)
 
@@ -93,11 +101,21 @@ class OnnxModel:
             return math.nan
 
 
-def read_signature(path: FilePath) -> Signature:
+def read_signature(path: FilePath, row_shapes: Sequence[tuple[int, ...]] = ()) -> Signature:
     """A model's inputs and outputs. If every size of the inputs but the first is in the file,
-    the first output's shape is worked out, as (None, ...), and not taken on trust."""
+    the first output's shape is worked out, as (None, ...), and not taken on trust.
+    `row_shapes` gives those sizes for each input, where the file leaves them open."""
     file = OnnxFile(path)
     inputs, outputs, classes = signature_of(file)
+    if row_shapes:
+        if len(row_shapes) != len(inputs):
+            names = ", ".join(repr(port.name) for port in inputs)
+            raise InvalidArgument(f"give one shape for each of the model's inputs: {names}")
+        check_fits(inputs, [np.empty((0, *shape)) for shape in row_shapes])
+        inputs = [
+            port._replace(shape=(port.shape[0] if port.shape else None, *shape))
+            for port, shape in zip(inputs, row_shapes, strict=True)
+        ]
     if all(port.shape and None not in port.shape[1:] for port in inputs):
         rows = max(inputs[0].shape[0] or 2, 2)
         fed = {
