@@ -8,7 +8,12 @@ from typing import NamedTuple
 from cross import CORE, CORTEX_M4F, INCLUDE, ON_BOARD, SMALL, call
 from stack_depth import deepest_stacks
 
-API = re.findall(r"^\w[\w *]*\b(fstep_\w+)\(", (INCLUDE / "firmstep.h").read_text(), re.MULTILINE)
+
+def functions_in(header: str) -> list[str]:
+    return re.findall(r"^\w[\w *]*\b(fstep_\w+)\(", (INCLUDE / header).read_text(), re.MULTILINE)
+
+
+API = functions_in("firmstep.h")
 
 _STEP = ["fstep_default_hyper", "fstep_create", "fstep_step"]
 USES = {

@@ -2,13 +2,24 @@ import re
 from pathlib import Path
 
 from cross import CORE, CORTEX_M4F, HOST, ON_BOARD, ROOT, SMALL
-from firmware import API
+from firmware import API, functions_in
 
-from support.pages import samples
+from support.pages import run_samples, samples
 
 
-def test_the_manuals_first_program_runs_on_a_cortex_m4f(tmp_path):
-    (program,) = samples(ROOT / "docs/firmware.md", "c")
+def test_the_manuals_first_program_trains_on_a_cortex_m4f(tmp_path):
+    run_samples(ROOT / "docs/firmware.md", tmp_path)
+    program, _ = samples(ROOT / "docs/firmware.md", "c")
+    (tmp_path / "main.c").write_text(program)
+    sources = tmp_path / "main.c", *(tmp_path / "motion/src").rglob("*.c")
+    built = CORTEX_M4F.link(
+        tmp_path / "main", f"-I{tmp_path}/motion/include", *SMALL, *ON_BOARD, *sources
+    )
+    assert CORTEX_M4F.run(built) == ""
+
+
+def test_the_manuals_optimizer_alone_runs_on_a_cortex_m4f(tmp_path):
+    _, program = samples(ROOT / "docs/firmware.md", "c")
     (tmp_path / "main.c").write_text(program)
     built = CORTEX_M4F.link(tmp_path / "main", *SMALL, *ON_BOARD, tmp_path / "main.c", *CORE)
     assert CORTEX_M4F.run(built) == ""
@@ -23,4 +34,4 @@ def test_the_flash_sample_saves_a_checkpoint_that_loads(tmp_path):
 
 def test_the_reference_has_every_function_and_no_other():
     core, _ = (ROOT / "docs/c-api.md").read_text().split("## On a POSIX host")
-    assert set(re.findall(r"`(fstep_\w+)\(", core)) == set(API)
+    assert set(re.findall(r"`(fstep_\w+)\(", core)) == {*API, *functions_in("firmstep_engine.h")}
