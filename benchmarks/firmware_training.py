@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import models
 import numpy as np
 import torch
 from cross import BOARD, CORTEX_M4F, ON_BOARD, SMALL, WARNINGS, Target, call
@@ -42,8 +43,8 @@ class Device:
         self.sources = sorted((self.model / "src").rglob("*.c"))
         self.include = f"-I{self.model}/include"
 
-    def train(self, target: Target, batches: list[tuple[np.ndarray, np.ndarray]], *flags: str) -> Run:
-        on_board = ["-Wl,--defsym=ram_size=1M", *ON_BOARD]
+    def train(self, target: Target, batches: list[list[np.ndarray]], *flags: str) -> Run:
+        on_board = ["-Wl,--defsym=ram_size=256K", *ON_BOARD]
         board = on_board if "-mthumb" in target.compiler else [f"-I{BOARD}", BOARD / "host.c"]
         inputs = self.include, *board, Path(__file__).with_suffix(".c"), *self.sources, "-lm"
         call(*target.compiler, *WARNINGS, *flags, *inputs, "-o", self.folder / "train")
@@ -59,61 +60,30 @@ class Device:
         return Linker(self.folder, self.sources, self.include)
 
 
-class Workload(NamedTuple):
-    model: nn.Module
-    shape: tuple[int, ...]
-    options: dict[str, Any]
-
-    def batches(self, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        rng = np.random.default_rng(0)
-        shape = ROWS, *self.shape
-        return [(rng.standard_normal(shape, np.float32), rng.integers(10, size=ROWS)) for _ in range(count)]
-
-    def compile(self, **options: Any) -> firmstep.Program:
-        options = {"loss": "cross_entropy", "threads": 1} | self.options | options
-        return firmstep.compile(self.model, self.batches(1)[0], **options)
-
-
-def mlp() -> Workload:
-    return Workload(nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)), (64,), {})
-
-
-def convnet() -> Workload:
-    model = nn.Sequential(
-        *(nn.Conv2d(1, 8, 3), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Conv2d(8, 16, 3), nn.ReLU(), nn.MaxPool2d(2)),
-        *(nn.Flatten(), nn.Linear(400, 10)),
-    )
-    return Workload(model, (1, 28, 28), {})
-
-
-def ds_cnn() -> Workload:
-    """The shapes of MLPerf Tiny's keyword spotter. Its last block and its head are trained."""
-
-    def conv(*arguments: Any, **keywords: Any) -> list[nn.Module]:
-        return [nn.Conv2d(*arguments, bias=False, **keywords), nn.BatchNorm2d(64).eval().requires_grad_(False), nn.ReLU()]
-
-    blocks = [nn.Sequential(*conv(64, 64, 3, 1, 1, groups=64), *conv(64, 64, 1)) for _ in range(4)]
-    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 12)
-    model = nn.Sequential(*conv(1, 64, (10, 4), 2, (5, 1)), *blocks, *head)
-    model[:6].requires_grad_(False)
-    return Workload(model, (1, 49, 10), {})
+def ds_cnn_last_block(rows: int) -> tuple[nn.Module, tuple[torch.Tensor, ...]]:
+    """Its last block and its head are trained, and every batch norm is frozen."""
+    model, batch = models.ds_cnn(rows)
+    model.net[:-9].requires_grad_(False)
+    for layer in model.net:
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.eval().requires_grad_(False)
+    return model, batch
 
 
 CASES = {
-    "mlp": (mlp, {}),
-    "convnet": (convnet, {"budget": "126KiB"}),
-    "convnet, int8 state": (convnet, {"budget": "94KiB", "state_dtype": "int8"}),
-    "ds_cnn, last block": (ds_cnn, {"budget": "224KiB"}),
+    "mlp": (models.mlp, {}),
+    "convnet": (models.convnet, {"budget": "126KiB"}),
+    "convnet, int8 state": (models.convnet, {"budget": "94KiB", "state_dtype": "int8"}),
+    "ds_cnn, last block": (ds_cnn_last_block, {"budget": "232KiB"}),
 }
 
 
 def measure(case: str, folder: Path) -> tuple[Run, Device]:
     torch.manual_seed(0)
     make, options = CASES[case]
-    workload = make()
-    device = Device(workload.compile(**options), folder)
-    return device.train(CORTEX_M4F, workload.batches(2), *SMALL), device
+    model, batch = make(ROWS)
+    device = Device(firmstep.compile(model, batch, threads=1, **options), folder)
+    return device.train(CORTEX_M4F, [[tensor.numpy() for tensor in batch]], *SMALL), device
 
 
 def main() -> None:
@@ -124,7 +94,11 @@ def main() -> None:
         table("A step", ["instructions", "arena", "stack", "predictor"], runs)
         linker = results["convnet"][1].linker()
         flash = {name: linker.flash(functions) for name, functions in USES.items()}
-        table("Flash for the convnet", ["firmstep", "with -flto", "libgcc", "libc", "static RAM"], flash)
+        table(
+            "Flash for the convnet",
+            ["firmstep", "with -flto", "libgcc", "libc", "static RAM"],
+            flash,
+        )
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ MODEL := $(BUILD)/model
 CFLAGS := -std=c11 -Os -Wall -Wextra -Werror -fno-math-errno -ffunction-sections -fdata-sections \
 	-I. -Iboard -I$(MODEL)/include
 CORTEX_M4F := -mthumb -mcpu=cortex-m4 -mfpu=fpv4-sp-d16 -mfloat-abi=hard
-ON_BOARD := -nostartfiles --specs=nano.specs -Wl,--defsym=ram_size=256K \
+ON_BOARD := -nostartfiles --specs=nano.specs -Wl,--defsym=ram_size=96K \
 	-Tboard/cortex_m.ld -Wl,--gc-sections,--print-memory-usage
 
 SOURCES = main.c flash.c $(BUILD)/digits.c $$(find $(MODEL)/src -name '*.c')

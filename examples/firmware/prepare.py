@@ -59,7 +59,9 @@ def main(build: Path) -> None:
     sets = digits()
     model = pretrained(*sets.pop("upright"))
     batch = [array[:BATCH] for array in sets["adaptation"]]
-    program = firmstep.compile(model, batch, loss="cross_entropy", freeze=["0.weight"], threads=1)
+    program = firmstep.compile(
+        model, batch, loss="cross_entropy", freeze=["0.weight"], budget="88KiB", threads=1
+    )
     program.save(build / "digits.fprog")
     program.save_c_folder(build / "model", **SETTINGS)
 

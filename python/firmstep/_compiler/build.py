@@ -55,6 +55,8 @@ def build(
         kept = [access.buffer for access in wanted.values() if access.buffer.region == "work"]
         steps = lower(graph, wanted, storage)
         scheduler = Scheduler(steps, dict.fromkeys(kept), None if layouts else loss, threads)
+        if graph is model.prediction and budget is not None:  # a predictor has an arena of its own
+            limit = layouts[0].size // 4
         layouts.append(scheduler.schedule(limit))
         # The routines take turns in one memory, so the others may use all that training does.
         limit = max(limit or 0, layouts[-1].size)
