@@ -1,9 +1,11 @@
 """Puts a loss on a model's output, which in an inference graph is often a probability already."""
 
 import math
+import operator
+from typing import Any
 
 from ..._base.errors import InvalidArgument
-from ..graph import Constant, Input, Node, add, divide, multiply, scalar_value, subtract
+from ..graph import Constant, Input, Node, Op, add, divide, multiply, scalar_value, subtract
 from ..layers import losses
 from ..layers.activations import log_softmax, softplus
 from ..layers.arithmetic import clamp, square
@@ -14,6 +16,7 @@ from ..primitives.statistics import Softmax
 from ..shapes import elements, full
 
 _MOVES = View, Reshape, Assemble
+_ARITHMETIC: dict[Op, Any] = {add: operator.add, multiply: operator.mul, divide: operator.truediv}
 _TINY = 1e-30
 
 
@@ -99,20 +102,28 @@ def _bounds(x: Node) -> tuple[float, float]:
     """Of its values. They show that an ensemble's average, say, is still a probability."""
     op, unknown = x.op, (-math.inf, math.inf)
     if isinstance(op, Constant):
-        return op.values.min(), op.values.max()
-    if isinstance(op, Softmax) or op == sigmoid:
+        return float(op.values.min()), float(op.values.max())
+    if isinstance(op, Softmax) or op == sigmoid or (op == divide and _is_sum_of(*x.inputs)):
         return 0, 1
-    if op not in (add, multiply, divide, where) and not isinstance(op, (*_MOVES, Reduce)):
+    if op not in (*_ARITHMETIC, where) and not isinstance(op, (*_MOVES, Reduce)):
         return unknown
     parts = []
     for part in x.inputs[1:] if op == where else x.inputs:
         parts.append(_bounds(part))
         if parts[-1] == unknown or (op == divide and parts[1:] and parts[1][0] <= 0):
             return unknown
-    if op in (add, multiply, divide):
-        ends = [op.formula(a, b) for a in parts[0] for b in parts[1]]
+    if op in _ARITHMETIC:
+        ends = [_ARITHMETIC[op](a, b) for a in parts[0] for b in parts[1]]
     else:
         is_sum = isinstance(op, Reduce) and op.mode == "sum"
         terms = elements(x.inputs[0].shape) // elements(x.shape) if is_sum else 1
         ends = [end * terms for part in parts for end in part]
     return min(ends), max(ends)
+
+
+def _is_sum_of(x: Node, total: Node) -> bool:
+    """As in a softmax that is written out. Either side may have a term that guards against 0."""
+    if isinstance(total.op, Reduce) and total.op.mode == "sum":
+        return total.inputs[0] in (x, *(x.inputs if x.op == add else ()))
+    is_guarded = total.op == add or isinstance(total.op, View)
+    return is_guarded and any(_is_sum_of(x, part) for part in total.inputs)

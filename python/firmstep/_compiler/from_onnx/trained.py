@@ -51,12 +51,16 @@ class _Finder:
     def __init__(self, file: OnnxFile) -> None:
         self.weights: set[str] = set()
         self._tensors = file.tensors
-        self._stored = {name: {name} for name in file.tensors}  # what each value merely rearranges
+        # The tensors that each value merely rearranges. A plain number is never a weight.
+        self._stored = {name: {name} for name, values in file.tensors.items() if values.ndim}
         self._live = {value.name for value in file.model.graph.input} - file.tensors.keys()
+        self._literals: set[str] = set()  # from Constant nodes
         self._products: set[str] = set()  # of a weight, and as yet without a bias
         self._normalised: set[str] = set()  # scaled by a square root of the data
         for node in file.model.graph.node:
-            if node.input and node.output:
+            if node.op_type == "Constant":
+                self._literals.update(node.output)
+            elif node.input and node.output:
                 self._visit(node, node.op_type, list(node.input))
 
     def _visit(self, node: Any, kind: str, inputs: list[str]) -> None:
@@ -95,8 +99,11 @@ class _Finder:
         if kind == "Gather":  # an embedding
             return {name for name in stored(inputs[:1]) if self._tensors[name].ndim == 2}
         if kind == "Add" and not self._products.isdisjoint(inputs):
-            shaped = {name for name in stored(inputs) if self._tensors[name].ndim}
-            return {name for name in shaped if long_axes(name) <= 1}
+            return {name for name in stored(inputs) if long_axes(name) <= 1}
         if kind in ("Add", "Sub", "Mul") and not self._normalised.isdisjoint(inputs):
             return {name for name in stored(inputs) if long_axes(name) == 1}
-        return stored([x for n, x in enumerate(inputs) if n in _WEIGHT_INPUTS.get(kind, ())])
+        found = stored([x for n, x in enumerate(inputs) if n in _WEIGHT_INPUTS.get(kind, ())])
+        if kind in ("InstanceNormalization", "LayerNormalization"):
+            # These need a gain, so an exporter writes ones and zeros for a layer that has none.
+            found -= {x for x in found & self._literals if np.ptp(self._tensors[x]) == 0}
+        return found

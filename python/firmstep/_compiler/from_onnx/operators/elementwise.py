@@ -32,6 +32,14 @@ def _shrink(x: Node, bias: float = 0, lambd: float = 0.5) -> Node:
     return f.where(f.at_most(f.absolute(x), lambd), 0, x - f.sign(x) * bias)
 
 
+def _reciprocal(x: Node) -> Node:
+    """scikit-learn writes a sigmoid out, whose gradient would be NaN once the exp overflows."""
+    for power_of_e, one in (x.inputs, x.inputs[::-1]) if x.op == add else ():
+        if power_of_e.op == f.exp and scalar_value(one) == 1 and power_of_e.shape == x.shape:
+            return f.sigmoid(-power_of_e.inputs[0])
+    return 1 / x
+
+
 def _is_infinite(x: Node, detect_negative: int = 1, detect_positive: int = 1) -> Node:
     return f.equal(x, -math.inf) * detect_negative + f.equal(x, math.inf) * detect_positive
 
@@ -49,7 +57,7 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "Mean": lambda *xs: reduce(add, xs) / len(xs),
     "Min": lambda *xs: reduce(_minimum, xs),
     "Neg": lambda x: -x,
-    "Reciprocal": lambda x: 1 / x,
+    "Reciprocal": _reciprocal,
     "Round": f.round_to_even,
     "Sign": f.sign,
     "Sin": f.sin,

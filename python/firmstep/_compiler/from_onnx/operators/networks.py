@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...._base.errors import InvalidArgument
-from ...graph import Node
+from ...graph import Node, constant
 from ...layers import norms, pooling
 from ...layers.activations import log_softmax
 from ...layers.losses import cross_entropy
@@ -46,7 +46,11 @@ def _gemm(
 @operator("Einsum")
 def _einsum(*operands: Node, equation: str) -> Node:
     given, arrow, result = equation.replace(" ", "").partition("->")
-    require(len(operands) == 2 and arrow, "an equation without two operands and an arrow")
+    require(len(operands) <= 2, "more than two operands")
+    if len(operands) == 1:
+        operands, given = (*operands, constant(1)), given + ","
+    if not arrow:
+        result = "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
 
     def labels(term: str, spare: int) -> list[Any]:
         before, dots, after = term.partition("...")
