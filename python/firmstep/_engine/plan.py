@@ -6,7 +6,7 @@ from typing import Any
 
 from .._base.files import FilePath
 from .._base.sizes import format_size
-from .._base.tensors import format_name
+from .._base.tensors import format_name, format_shape
 from .._optimizer.plan import Plan, plan, sum_bytes
 from .._settings import ALGORITHMS
 from ..lowlevel import lib
@@ -14,6 +14,7 @@ from .checkpoint_size import checkpoint_bytes
 from .image import Image
 
 _LISTED = 10  # the largest layers get a row each
+_LISTED_TENSORS = 30
 
 
 def optimizer_plan(weights: Mapping[str, Any], settings: Mapping[str, Any]) -> Plan:
@@ -75,10 +76,23 @@ class ProgramPlan:
             f"{optimizer.weights:,} weights in {optimizer.tensors:,} tensors, batches of {rows}",
             *_table({**self.parts, "total": self.nbytes}),
             *self._layers(),
+            *self._trained(),
             "Outside the arena",
             *_table(self._outside()),
         ]
         return "\n".join(lines)
+
+    def _trained(self) -> Iterator[str]:
+        """An ONNX file does not say which tensors are weights, so its user must see our choice."""
+        if "onnx source" not in self.image.notes:
+            return
+        weights = self.image.with_role("weight")
+        shapes = {format_name(x.name): format_shape(x.sizes) for x in weights[:_LISTED_TENSORS]}
+        width = max(map(len, shapes))
+        yield "Trained"
+        yield from (f"  {name:{width}}  {shape}" for name, shape in shapes.items())
+        if rest := weights[_LISTED_TENSORS:]:
+            yield f"  {len(rest):,} more"
 
     def _layers(self) -> Iterator[str]:
         facts = self.image.notes.get("plan")

@@ -58,7 +58,7 @@ def test_only_weights_are_trained_unless_a_pattern_says(mixed, options, trained,
 
 def test_the_plan_lists_what_is_trained(mixed):
     plan = firmstep.compile(mixed, (X, Y), loss="cross_entropy", train="body*").plan
-    assert "\nTrained\n  body_b  [4]\n  body_w  [4, 4]\n" in str(plan)
+    assert "\nTrained\n  body_b  4\n  body_w  4 x 4\n" in str(plan)
 
 
 def test_tensors_that_were_merged_for_being_equal_train_apart(tmp_path):
