@@ -18,6 +18,8 @@ typedef struct fstep_pool fstep_pool;
 fstep_pool *fstep_pool_create(size_t threads);
 void fstep_pool_destroy(fstep_pool *pool);
 void fstep_pool_for(void *pool, fstep_task task, void *argument, size_t count);
+/* For fstep_set_engine_yield. */
+void fstep_pool_yield(void);
 
 /* For a program that already runs OpenMP, whose idle workers spin and would fight a pool for the
  * CPUs. The caller looks the two functions up, so nothing links to OpenMP. GNU's runtime hangs in

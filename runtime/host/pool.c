@@ -15,6 +15,7 @@
 
 enum {
     MAX_THREADS = 64,
+    PATIENCE = 10000,         /* tries; a task that ends this soon is not worth a system call */
     SPIN_NANOSECONDS = 100000 /* bridges the two passes of a step; about the cost of a wake-up */
 };
 
@@ -171,7 +172,11 @@ void fstep_pool_for(void *context, fstep_task task, void *argument, size_t count
     wake_workers(pool);
     /* The caller works too, and waits for tasks, never for a worker that is slow to wake. */
     take_tasks(pool, 0);
-    while (pool->unfinished) {
-        sched_yield();
+    for (size_t tries = 0; pool->unfinished; ++tries) {
+        if (tries > PATIENCE) {
+            sched_yield();
+        }
     }
 }
+
+void fstep_pool_yield(void) { sched_yield(); }

@@ -60,6 +60,8 @@ fstep_status fstep_create_predictor(const fstep_program *program, fstep_backend 
 /* `threads` is how many tasks `parallel_for` runs at once. No result depends on it. */
 void fstep_set_engine_threads(fstep_engine *engine, fstep_parallel_for parallel_for, void *context,
                               size_t threads);
+/* Optional: what a thread calls while it waits for another, so that that one can have its CPU. */
+void fstep_set_engine_yield(fstep_engine *engine, void (*yield)(void));
 
 /* The memory of a weight, buffer or counter, and that of a weight's gradient. Gradients last until
  * the next call that runs the model. */

@@ -45,6 +45,8 @@ class Lowering(Protocol):
     def readable(self, node: "Node") -> Access:
         """The same, but a frozen weight stays as small as it is stored."""
 
+    def reader_count(self, node: "Node") -> int: ...
+
     def has_copy(self, node: "Node", access: Access) -> bool:
         """An earlier node has been written there already."""
 

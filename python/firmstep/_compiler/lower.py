@@ -183,6 +183,9 @@ class _Lowering:
         is_frozen = isinstance(value, Access) and value.buffer.region == "constant"
         return value if isinstance(value, Access) and is_frozen else self.stored(node)
 
+    def reader_count(self, node: Node) -> int:
+        return len(self._readers[node])
+
     def has_copy(self, node: Node, access: Access) -> bool:
         return (node, access) in self._copies
 

@@ -15,9 +15,11 @@ from .place import Block, live_sizes, padded, place
 from .shapes import Rows, elements, most
 from .stages import Member, Stage
 from .steps import Access, Buffer, Step, describe_step
+from .timing import PER_MOVED_FLOAT, PER_STAGE, cycles
 
 _CACHE = 64 << 10  # floats that a slice should touch at most, to stay in a core's own cache
 _OVERHEAD = 0.05
+_FEW = 2  # threads, which is what every choice must be good for
 
 
 class LocalMemory(NamedTuple):
@@ -59,7 +61,7 @@ class Layout:
         for local, live in zip(self.local_memory, self._live_shared.tolist(), strict=False):
             room = int(limit - live) // local.size if local.size else local.capacity
             if room < local.capacity:
-                local = local._replace(capacity=max(1, room - room % min(2, self.threads)))
+                local = local._replace(capacity=max(1, room - room % min(_FEW, self.threads)))
             memory.append(local)
         return replace(self, local_memory=memory)
 
@@ -89,7 +91,7 @@ class Layout:
     def comfortable_peak(self) -> int:
         """With room for two threads to take slices of a good length."""
         return self._peak(
-            [min(m.capacity, m.slice * min(2, self.threads)) for m in self.local_memory]
+            [min(m.capacity, m.slice * min(_FEW, self.threads)) for m in self.local_memory]
         )
 
     def describe(self) -> str:
@@ -112,13 +114,21 @@ class Layout:
 
     @property
     def cycles(self) -> float:
-        """A guess at its time, on at most two threads."""
-        total = 0.0
+        """A guess at its time, on a few threads."""
+        total, split_by = 0.0, dict[Buffer, object]()
         for stage, local in zip(self.stages, self.local_memory, strict=True):
-            workers = min(2, self.threads, local.capacity) if stage.is_worth_threads else 1
+            workers = min(_FEW, self.threads, local.capacity) if stage.is_worth_threads else 1
             slices = most(stage.extent) / min(local.slice, local.capacity // workers)
-            waiting = 1.1 if any(member.ordered for member in stage.members) else 1
-            total += (stage.cycles + slices * stage.cycles_per_slice) * waiting / workers
+            work = stage.cycles + slices * stage.cycles_per_slice
+            # Threads that take turns start one after another, and then keep that distance.
+            turn = max((cycles(m.step) for m in stage.members if m.ordered), default=0)
+            total += max(work / workers + (workers - 1) * turn / slices, turn)
+            # Turns are handed out afresh in each stage, so no row stays with one thread.
+            split = object() if turn else stage.extent
+            if workers > 1:
+                moved = (b for b in stage.shares if split_by.get(b, split) != split)
+                total += PER_STAGE + PER_MOVED_FLOAT * sum(buffer.size for buffer in moved)
+            split_by.update(dict.fromkeys(stage.shares, split))
         return total
 
 
@@ -243,5 +253,5 @@ def _local_memory(stage: Stage, offsets: dict[Buffer, int], size: int, threads: 
     worthwhile = math.ceil(extent * stage.cycles_per_slice / (_OVERHEAD * stage.cycles))
     length = max(_CACHE // max(touched, 1), worthwhile)
     length = extent if len(stage.members) == 1 else min(length, extent)
-    capacity = min(length * threads, extent + extent % min(2, threads))
+    capacity = min(length * threads, extent + extent % min(_FEW, threads))
     return LocalMemory(offsets, size, length, capacity)

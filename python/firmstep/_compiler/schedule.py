@@ -26,18 +26,21 @@ class Scheduler:
         self._results, self._threads = results, threads
         self._passes = Passes(self._steps, loss, results) if loss else None
         self._fused: dict[frozenset[Buffer], list[Step]] = {}
+        self._layouts: dict[tuple[frozenset[Buffer], Slicing], Layout] = {}
 
     def schedule(self, limit: int | None) -> Layout:
         """If nothing fits `limit` floats, this gives the smallest layout that there is."""
         passes = self._passes
         everything = set(passes.saved) - passes.cheap if passes else set()
-        fastest = self._lay_out(everything, Slicing.INDEPENDENT)
+        slicings = (Slicing.INDEPENDENT, Slicing.IN_TURN) if passes else (Slicing.INDEPENDENT,)
+        plain = [self._lay_out(everything, slicing) for slicing in slicings]
+        fastest = min(plain, key=lambda layout: layout.cycles)
         if limit is None:
             return fastest.placed()
         if fastest.comfortable_peak <= limit and (found := fastest.within(limit)).size <= limit:
             return found
 
-        layouts = [fastest, *self._tighter(fastest, everything, limit)]
+        layouts = list(self._tighter(plain[0], everything, limit))
         hopeful = [layout for layout in layouts if layout.least_peak <= limit]
         for layout in sorted(hopeful, key=lambda layout: layout.squeezed(limit).cycles):
             if (found := layout.within(limit)).size <= limit:
@@ -46,32 +49,32 @@ class Scheduler:
         close = (layout for layout in layouts if layout.least_peak <= 1.1 * least)
         return min((layout.within(0) for layout in close), key=lambda layout: layout.size)
 
-    def _tighter(self, fastest: Layout, everything: set[Buffer], limit: int) -> Iterator[Layout]:
-        local = {buffer for memory in fastest.local_memory for buffer in memory.offsets}
+    def _tighter(self, plain: Layout, everything: set[Buffer], limit: int) -> Iterator[Layout]:
+        local = {buffer for memory in plain.local_memory for buffer in memory.offsets}
         choices = Segmenter(self._passes, local).choices() if self._passes else [(0, everything)]
         for slicing in Slicing:
-            if slicing is Slicing.FINEST and not fastest.has_rows:
+            if slicing is Slicing.FINEST and not plain.has_rows:
                 continue
-            index, layout = 0, fastest
+            index = 0
             while index < len(choices):
                 saved, kept = choices[index]
-                if index or slicing is not Slicing.INDEPENDENT:
-                    yield (layout := self._lay_out(kept, slicing))
+                yield (layout := self._lay_out(kept, slicing))
                 # Placement wastes a little, so aim a little lower. Skip what cannot be enough.
                 excess = layout.comfortable_peak - 0.97 * limit
                 if excess <= 0:
                     break
-                later = range(index + 1, len(choices))
-                index = next(
-                    (i for i in later if choices[i][0] <= saved - excess / 2), None
-                ) or max(index + 1, len(choices) - 2)
+                enough = (i for i, (less, _) in enumerate(choices) if less <= saved - excess / 2)
+                index = max(index + 1, next(enough, len(choices) - 2))
 
     def _lay_out(self, kept: set[Buffer], slicing: Slicing) -> Layout:
         key = frozenset(kept)
         if key not in self._fused:
             steps = recompute(self._passes, kept) if self._passes else self._steps
             self._fused[key] = fuse(steps, self._results)
-        return lay_out(find_stages(self._fused[key], slicing), self._results, self._threads)
+        if (key, slicing) not in self._layouts:
+            stages = find_stages(self._fused[key], slicing)
+            self._layouts[key, slicing] = lay_out(stages, self._results, self._threads)
+        return self._layouts[key, slicing]
 
 
 def _preparations_first(steps: Sequence[Step]) -> list[Step]:

@@ -8,6 +8,10 @@ LIGHT = 4_000
 WORTH_THREADS = 25_000
 """Less work than this is done before a second thread has its data."""
 PER_CALL = 250
+PER_STAGE = 6_000
+"""For threads to start on it, and to meet at its end."""
+PER_MOVED_FLOAT = 0.25
+"""For data that one thread wrote to reach the others."""
 
 
 def cycles(step: Step) -> float:

@@ -48,6 +48,7 @@ class Module:
         lib.fstep_set_engine_threads(
             self.cdata, threads.parallel_for, threads.context, threads.size
         )
+        lib.fstep_set_engine_yield(self.cdata, ffi.addressof(lib, "fstep_pool_yield"))
 
         self.parameters = self._views(lib.fstep_get_engine_values, "weight")
         self.gradients = self._views(lib.fstep_get_engine_gradient, "weight")

@@ -26,6 +26,7 @@ struct fstep_engine {
     fstep_fault fault;
     fstep_threads threads;
     size_t thread_count;
+    void (*yield)(void);
     /* A pointer, so that a program without threads links no code for them. */
     void (*share_stage)(fstep_job *job);
 };

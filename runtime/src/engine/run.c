@@ -1,6 +1,18 @@
 /* The interpreter: checks a batch, then calls a kernel for each instruction of each stage. */
 #include "engine.h"
 
+/* With eight channels or fewer, AVX-512's vectors would be half empty, and AVX2's are quicker. */
+static fstep_kernel *kernel_for(const fstep_engine *engine, const fstep_call *call) {
+    const size_t kind = call->instruction->kernel;
+#if FSTEP_HAS_AVX
+    if (engine->kernels == fstep_engine_kernels_avx512 && kind != FSTEP_KERNEL_MAP &&
+        call->sizes[call->loops - 1] <= 8) {
+        return fstep_engine_kernels_avx2[kind];
+    }
+#endif
+    return engine->kernels[kind];
+}
+
 void fstep_run_instruction(const fstep_job *job, const fstep_instruction *instruction,
                            fstep_slice *slice) {
     const size_t split = instruction->split;
@@ -29,7 +41,7 @@ void fstep_run_instruction(const fstep_job *job, const fstep_instruction *instru
                 (ptrdiff_t)(slice->begin * sizes[split]) * fstep_strides(operand)[split];
         }
     }
-    if (!job->engine->kernels[instruction->kernel](&call) && !slice->fault.layer) {
+    if (!kernel_for(job->engine, &call)(&call) && !slice->fault.layer) {
         slice->fault.layer = fstep_get_program_text(job->engine->program, instruction->layer);
         slice->fault.detail = (fstep_bad_index){call.bad_index, (uint32_t)call.sizes[0]};
     }

@@ -2,7 +2,8 @@
 #include "engine.h"
 
 enum {
-    MAX_WORKERS = 64
+    MAX_WORKERS = 64,
+    PATIENCE = 20000 /* tries, which take some microseconds */
 };
 
 typedef struct team {
@@ -27,6 +28,14 @@ static void run_stretch(void *argument, size_t worker) {
 #if __GCC_ATOMIC_POINTER_LOCK_FREE == 2
 #define CAN_TAKE_TURNS true
 
+static void wait_past(const fstep_engine *engine, const size_t *progress, size_t point) {
+    for (size_t tries = 0; __atomic_load_n(progress, __ATOMIC_ACQUIRE) <= point; ++tries) {
+        if (tries > PATIENCE && engine->yield) {
+            engine->yield();
+        }
+    }
+}
+
 /* Slices are claimed in order, and each follows the one before it through the ordered
  * instructions. That one is already running, so the wait ends even if no other thread starts. */
 static void run_in_turn(void *argument, size_t worker) {
@@ -43,8 +52,8 @@ static void run_in_turn(void *argument, size_t worker) {
         const size_t *ahead = &all->progress[(number - 1) % MAX_WORKERS];
         const fstep_instruction *instruction = (const void *)(job->stage + 1);
         for (size_t i = 0; i < count; ++i, instruction = fstep_after(instruction)) {
-            while (instruction->ordered && number &&
-                   __atomic_load_n(ahead, __ATOMIC_ACQUIRE) <= (number - 1) * count + i) {
+            if (instruction->ordered && number) {
+                wait_past(job->engine, ahead, (number - 1) * count + i);
             }
             fstep_run_instruction(job, instruction, &slice);
             if (instruction->ordered) {
@@ -90,3 +99,5 @@ void fstep_set_engine_threads(fstep_engine *engine, fstep_parallel_for parallel_
     engine->thread_count = fstep_min(threads, MAX_WORKERS);
     engine->share_stage = parallel_for && threads > 1 ? share_stage : NULL;
 }
+
+void fstep_set_engine_yield(fstep_engine *engine, void (*yield)(void)) { engine->yield = yield; }

@@ -14,6 +14,8 @@ from .movement import permute, sum_over
 
 Labels = tuple[int | None, ...]
 
+_RECURRENT = 6  # uses of one weight
+
 
 @dataclass(frozen=True)
 class Product(Op):
@@ -65,13 +67,19 @@ class Product(Op):
         operands = [to.readable(x) for x in node.inputs[:2]]
         if all(operand.buffer.dtype != "float32" for operand in operands):
             operands[0] = to.stored(node.inputs[0])
+        home = to.home(node)
+        kept = [axis for axis in range(node.rank) if loops[axis] != 1]
+        usual = min(kept, key=lambda axis: abs(home.strides[axis]) if home else -axis)
+        for index, (x, labels) in enumerate(zip(node.inputs, (self.a, self.b), strict=False)):
+            # A weight that each time step would transpose is transposed once instead.
+            along = labels.index(usual) if usual in labels else None
+            recurs = operands[index].buffer.region == "state" and to.reader_count(x) > _RECURRENT
+            if recurs and along is not None and operands[index].strides[along] != 1:
+                operands[index] = to.stored(x, (*(a for a in range(x.rank) if a != along), along))
         a, b = (
             operand.along([x.index(i) if i in x else None for i in range(len(loops))])
             for x, operand in zip((self.a, self.b), operands, strict=True)
         )
-        home = to.home(node)
-        kept = [axis for axis in range(node.rank) if loops[axis] != 1]
-        usual = min(kept, key=lambda axis: abs(home.strides[axis]) if home else -axis)
         choices = [(n, x, y) for n in kept for x, y in ((a, b), (b, a))]
         n, a, b = min(choices, key=lambda choice: _cost(loops, node.rank, usual, *choice))
 
@@ -109,7 +117,7 @@ def _cost(loops: Shape, rank: int, usual: int, n: int, a: Access, b: Access) -> 
     rows = elements(loops[axis] for axis in range(rank) if not b.strides[axis])
     packing = 1 if b.strides[n] == 1 else 4 if b.strides[-1] == 1 else 16
     transposing_later = 0 if n == usual else 8 / elements(loops[rank:])
-    size = most(loops[n])
+    size = most(loops[n]) / (4 if isinstance(loops[n], Rows) else 1)  # slices will cut the rows
     filled_lanes = size / math.ceil(size / 16)
     return (max(0.5, 1 / rows) + packing / rows + transposing_later) / filled_lanes
 

@@ -17,10 +17,18 @@ enum {
     SMALL_CPU = SIZE_MAX <= UINT32_MAX,
     MOST_VECTORS = REGISTERS / 8,
     MOST_ROWS = 9,
+    FAR_AWAY = 1 << 15, /* a b of this many elements is unlikely to be in the cache */
     BLOCK_ROWS = SMALL_CPU ? 40 : 288,
     MOST_DEPTH = SMALL_CPU ? 32 : 288,
     PANEL = SMALL_CPU ? MOST_DEPTH * MOST_VECTORS * LANES : 2048 * MOST_VECTORS /* floats */
 };
+
+/* The part of b that comes next. Large weights lie far out in memory, so each strip fetches some.
+ */
+typedef struct lookahead {
+    uintptr_t first;
+    size_t stride, runs, run_bytes;
+} lookahead;
 
 /* Some rows of a and c, against a panel of b that is a few vectors wide. */
 typedef struct panel {
@@ -30,6 +38,7 @@ typedef struct panel {
     ptrdiff_t b_stride;
     size_t rows, width;
     size_t first_step, depth; /* the part of k that `a_steps` lists */
+    lookahead next_b;
     int32_t c_rows[BLOCK_ROWS], a_rows[BLOCK_ROWS], a_steps[MOST_DEPTH];
 } panel;
 
@@ -90,10 +99,20 @@ FSTEP_INLINE void multiply_strip(size_t rows, size_t vectors, bool depthwise, co
     }
 }
 
+FSTEP_INLINE void look_ahead(const lookahead *next, size_t first_run, size_t count) {
+    for (size_t run = first_run; run < fstep_min(first_run + count, next->runs); ++run) {
+        for (size_t byte = 0; byte < next->run_bytes; byte += FSTEP_LINE) {
+            __builtin_prefetch((const void *)(next->first + run * next->stride + byte), 0, 2);
+        }
+    }
+}
+
 FSTEP_INLINE void multiply_rows(size_t vectors, bool depthwise, const panel *p) {
     const size_t most = SMALL_CPU ? 4 : fstep_min((REGISTERS - 1) / vectors - 1, MOST_ROWS);
+    const size_t runs = SMALL_CPU || !p->next_b.runs ? 0 : p->next_b.runs * most / p->rows + 1;
     size_t row = 0;
     for (; row + most <= p->rows; row += most) {
+        look_ahead(&p->next_b, row / most * runs, runs);
         multiply_strip(most, vectors, depthwise, p, row);
     }
     for (; !SMALL_CPU && row + 4 <= p->rows; row += 4) {
@@ -111,6 +130,10 @@ FSTEP_INLINE void multiply_rows(size_t vectors, bool depthwise, const panel *p) 
 FSTEP_INLINE size_t panel_width(size_t left, bool depthwise) {
     const size_t most = (depthwise ? 2 : MOST_VECTORS) * LANES;
     return left >= most ? most : depthwise || SMALL_CPU ? fstep_min(left, LANES) : left;
+}
+
+FSTEP_INLINE size_t panel_depth(size_t width) {
+    return fstep_min(MOST_DEPTH, PANEL / (uint32_t)fstep_round_up(width, LANES));
 }
 
 TARGET FSTEP_NOINLINE static void multiply_panel(const panel *restrict p, bool depthwise) {
@@ -185,6 +208,22 @@ FSTEP_INLINE void find_b(const product_loops *l, ptrdiff_t at, size_t k, panel *
     }
 }
 
+/* After this panel comes more of k or, at its end, the next columns. */
+FSTEP_INLINE lookahead find_next_b(const product_loops *l, ptrdiff_t at, size_t k, const panel *p) {
+    const fstep_array *b = &l->call->arrays[B];
+    const ptrdiff_t n_stride = strides_of(b)[l->call->loops - 1];
+    if (l->b_run != l->depth || l->depth * l->columns < FAR_AWAY) {
+        return (lookahead){0};
+    }
+    const size_t width = fstep_element_bytes(b->operand->dtype), next = k + p->depth;
+    const size_t depth = fstep_min(l->depth, panel_depth(p->width));
+    const uintptr_t ahead =
+        next < l->depth ? next * (size_t)l->b_step : p->width * (size_t)n_stride;
+    const uintptr_t first = (uintptr_t)b->region + ((uintptr_t)at + ahead) * width;
+    return n_stride == 1 ? (lookahead){first, (size_t)l->b_step * width, depth, p->width * width}
+                         : (lookahead){first, (size_t)n_stride * width, p->width, depth * width};
+}
+
 /* The panel's rows, for the point `index` of the loops g. */
 FSTEP_INLINE void multiply_block(const product_loops *l, const size_t *index, panel *p) {
     _Alignas(FSTEP_LINE) float packed[PANEL], start[MOST_VECTORS * LANES];
@@ -204,8 +243,7 @@ FSTEP_INLINE void multiply_block(const product_loops *l, const size_t *index, pa
         const block first = {at[START], 0, strides_of(&call->arrays[START])[n], 1, p->width};
         copy_block(call, start, 0, &call->arrays[START], &first);
 
-        const size_t most =
-            fstep_min(MOST_DEPTH, PANEL / (uint32_t)fstep_round_up(p->width, LANES));
+        const size_t most = panel_depth(p->width);
         for (size_t k = 0; k < l->depth; k += most) {
             const size_t depth = fstep_min(most, l->depth - k);
             if (p->first_step != k || p->depth != depth) {
@@ -214,6 +252,9 @@ FSTEP_INLINE void multiply_block(const product_loops *l, const size_t *index, pa
             }
             p->start = k || call->continues ? NULL : start;
             find_b(l, at[B], k, p, packed);
+            if (!SMALL_CPU) {
+                p->next_b = find_next_b(l, at[B], k, p);
+            }
             multiply_panel(p, depthwise);
         }
     }
