@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from support.native import CORE, ROOT, build
+from support.native import CORE, ENGINE, POOL, ROOT, build
 
 TARGET_PERCENT = 95
 WORK = ROOT / "build/coverage"
@@ -61,6 +61,10 @@ def main():
     for pattern in C_PROGRAMS:
         sources = *ROOT.glob(pattern), *CORE
         run(build(WORK / "program", "-O1", *INSTRUMENT, *sources, compiler="clang"))
+    programs = ROOT / "tests/core/programs"
+    sources = programs / "run.c", POOL, *CORE, *ENGINE
+    harness = build(WORK / "program", "-O1", *INSTRUMENT, *sources, "-lm", compiler="clang")
+    run(harness, *programs.glob("*.fprog"))
     tests = sys.argv[1:] or ["tests/core"]
     run(sys.executable, "-m", "pytest", "-q", *tests, PYTHONPATH=str(WORK / "python"))
     # A test that limits the size of its files leaves a broken profile.

@@ -114,6 +114,7 @@ SOUND = {"settings": {"optimizer": "sgd"}}
         ),
         *({**SOUND, "budget": value} for value in ("1KiB", -1, 0.5, [])),
         *({**SOUND, "output dtype": value} for value in ("O", "U9", 4, {})),
+        *({**SOUND, "plan": value} for value in (1, [1], {"x": 1})),
         {**SOUND, "identity": [1]},
         {**SOUND, "fixed rows": 1},
     ],
@@ -175,10 +176,10 @@ def test_writing_into_a_mapped_file_is_refused_and_the_training_is_kept(
         lambda: session.module.save(tmp_path / "other.fprog"),
         lambda: mapped.save(tmp_path / "other.fprog"),
         mapped.session,
+        lambda: str(mapped.plan),
     ):
         with refused(session, InvalidState, r"net\.fprog was written to while in use"):
             use()
-    assert "total" in str(mapped.plan)
     session.optimizer.save(tmp_path / "run.fstep")
     rescued = stored().session()
     rescued.optimizer.load(tmp_path / "run.fstep")

@@ -57,6 +57,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
             .parallel_for = last_task_first,
             .threads = dice >> 11 & 3,
             .wild_indices = (dice >> 13 & 7) == 0,
+            .regions_apart = true,
         };
         exercise(program, &how);
     }

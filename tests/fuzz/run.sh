@@ -21,7 +21,7 @@ for name in "${names[@]}"; do
     if [[ -f tests/fuzz/${name}_fuzzer.c ]]; then
         fuzzer=("$work/fuzzer")
         sources=(runtime/src/{base,optimizer,optimizer/kernels,checkpoint}/*.c)
-        if [[ $name == program ]]; then
+        if [[ $name == program || $name == instruction ]]; then
             sources+=(runtime/src/engine/{.,kernels}/*.c)
         fi
         clang -std=c11 -O1 -g -fno-math-errno -Iruntime/include -fno-sanitize-recover=all \

@@ -13,7 +13,7 @@ from firmstep.lowlevel import ffi
 from .native import ROOT
 
 FOLDER = ROOT / "tests/core/programs"
-NAMES = ["tagger", "functions", "wide"]
+NAMES = ["tagger", "functions", "wide", "sliced"]
 PATHS = [FOLDER / f"{name}.fprog" for name in NAMES]
 
 

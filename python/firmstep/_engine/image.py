@@ -93,7 +93,7 @@ class Image:
             opened,
             describe=lambda *_: origin,
         )
-        self.header = opened[0]
+        self._header = opened[0]
         self.tensors: list[TensorInfo] = []
         while tensor := lib.fstep_get_program_tensor(self.header, len(self.tensors)):
             name = text(lib.fstep_get_program_text(self.header, tensor.name))
@@ -128,10 +128,12 @@ class Image:
         data[: header.state.offset : mmap.PAGESIZE] |= 0
         return cls(data, os.fspath(path), mapped)
 
-    def check_unchanged(self) -> None:
-        """Comes before any use of `data`, `header` or a tensor's `cdata`."""
+    @property
+    def header(self) -> Any:
+        """Every use of the bytes starts here, or in `Inputs.pointers`."""
         if self.mapped:
             self.mapped.check_unchanged()
+        return self._header
 
     def section(self, name: str) -> Array:
         section = getattr(self.header, name)

@@ -75,7 +75,7 @@ class ProgramPlan:
             f"{ALGORITHMS[optimizer.algorithm].title} with {optimizer.state_dtype} state: "
             f"{optimizer.weights:,} weights in {optimizer.tensors:,} tensors, batches of {rows}",
             *_table({**self.parts, "total": self.nbytes}),
-            *self._layers(),
+            *self.by_layer(),
             *self._trained(),
             "Outside the arena",
             *_table(self._outside()),
@@ -94,7 +94,7 @@ class ProgramPlan:
         if rest := weights[_LISTED_TENSORS:]:
             yield f"  {len(rest):,} more"
 
-    def _layers(self) -> Iterator[str]:
+    def by_layer(self) -> Iterator[str]:
         facts = self.image.notes.get("plan")
         if not facts:
             return

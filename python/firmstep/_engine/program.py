@@ -6,7 +6,7 @@ from typing import Any
 from .._base.arena import Arena
 from .._base.arguments import choose
 from .._base.budget import parse_budget
-from .._base.errors import InvalidArgument, InvalidExternalData, MemoryAllocationFailed
+from .._base.errors import InvalidExternalData, MemoryAllocationFailed
 from .._base.files import FilePath
 from .._base.sizes import format_shortfall
 from .._base.threads import thread_pool
@@ -39,7 +39,6 @@ class Program:
 
     def save(self, path: FilePath) -> None:
         """Writes one .fprog file. Whenever power fails, `path` is the whole old file or the new."""
-        self.image.check_unchanged()
         self.image.write(path, self.image.section("state"))
 
     def save_c_folder(self, path: FilePath, **settings: Any) -> None:
@@ -69,7 +68,6 @@ class Program:
             settings: `optimizer`, `accumulate`, and the optimizer's keywords, such as `lr`.
                 Those that `compile` was given are the defaults.
         """
-        self.image.check_unchanged()
         image, compiled = self.image, self.image.notes["settings"]
         if settings.get("optimizer", compiled["optimizer"]) != compiled["optimizer"]:
             compiled = {k: v for k, v in compiled.items() if k in ("state_dtype", "accumulate")}
@@ -121,7 +119,9 @@ def load_program(path: FilePath) -> Program:
     """Opens and verifies a .fprog file. The frozen weights of a large one stay in the file."""
     program = Program(Image.read(path))
     try:
-        _ = program.plan  # which checks the settings and the weights' names
-    except (InvalidArgument, TypeError) as cause:
-        raise InvalidExternalData(f"{path} is corrupt: {cause}") from None
+        list(program.plan.by_layer())  # which uses all the notes, and checks the weights' names
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as cause:
+        raise InvalidExternalData(
+            f"{path} is corrupt: its notes or names are wrong ({cause})"
+        ) from None
     return program

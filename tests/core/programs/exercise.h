@@ -19,7 +19,8 @@ typedef struct setup {
     fstep_parallel_for parallel_for;
     void *context;
     size_t threads;
-    bool wild_indices; /* some whole numbers in the batch are out of range */
+    bool wild_indices;  /* some whole numbers in the batch are out of range */
+    bool regions_apart; /* so that an access from one into the next shows too */
 } setup;
 
 typedef struct outcome {
@@ -134,6 +135,14 @@ static outcome exercise(const fstep_program *program, const setup *how) {
             FSTEP_MEMORY_ALLOCATION_FAILED);
     REQUIRE(!fstep_create_engine(program, how->backend, arena, size, &engine, NULL));
     fstep_set_engine_threads(engine, how->parallel_for, how->context, how->threads);
+    if (how->regions_apart) {
+        size_t floats = 0;
+        for (size_t kind = 0; kind < FSTEP_ROUTINES; ++kind) {
+            floats = fstep_max(floats, program->routines[kind].work_size);
+        }
+        engine->work = filled(floats * sizeof(float));
+        engine->state = memcpy(filled(program->state.size), engine->state, program->state.size);
+    }
     fstep_optimizer *optimizer = NULL;
     void *optimizer_arena = make_optimizer(program, engine, &optimizer);
 
@@ -150,13 +159,17 @@ static outcome exercise(const fstep_program *program, const setup *how) {
     for (size_t i = 0; i < how->misalignment; ++i) {
         REQUIRE(memory[i] == GUARD);
     }
+    if (how->regions_apart) {
+        free(engine->work);
+        free(engine->state);
+    }
     free(optimizer_arena);
     free(memory);
     return result;
 }
 
 /* A team of threads in which each happens to finish before the next starts. */
-static void last_task_first(void *context, fstep_task task, void *argument, size_t count) {
+static inline void last_task_first(void *context, fstep_task task, void *argument, size_t count) {
     (void)context;
     while (count--) {
         task(argument, count);

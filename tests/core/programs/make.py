@@ -35,7 +35,9 @@ class Functions(nn.Module):
     def __init__(self):
         super().__init__()
         self.first, self.last = nn.Linear(7, 19), nn.Linear(19, 3)
-        self.frozen = nn.Parameter(torch.randn(19, 19) / 4, requires_grad=False)
+        self.frozen = nn.Parameter(
+            (torch.randn(19, 19) / 4).bfloat16().float(), requires_grad=False
+        )
 
     def forward(self, x, places, pixels, mask):
         h = self.first(x + pixels / 255) @ self.frozen
@@ -54,14 +56,24 @@ class Wide(nn.Module):
         super().__init__()
         self.convs = nn.Sequential(
             *(nn.Conv2d(2, 35, 3, padding=1), nn.BatchNorm2d(35), nn.Tanh()),
-            *(nn.Conv2d(35, 35, 3, padding=1, groups=35), nn.Conv2d(35, 6, 3, padding=1)),
+            *(nn.Conv2d(35, 35, 3, padding=1, groups=35), nn.Conv2d(35, 2, 3, padding=1)),
         )
-        self.head = nn.Sequential(nn.Linear(6, 70), nn.Tanh(), nn.Linear(70, 4))
+        self.head = nn.Sequential(nn.Linear(2, 70), nn.Tanh(), nn.Linear(70, 4))
 
     def forward(self, x, labels):
         h = self.convs(x)
         logits = self.head(F.max_pool2d(h, 18).flatten(1))
         return F.cross_entropy(logits, labels) + h.square().mean(), logits
+
+
+class Sliced(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv1d(4, 24, 5), nn.Conv1d(24, 8, 3)
+
+    def forward(self, x, labels):
+        logits = self.second(self.first(x).tanh()).mean(2)
+        return F.cross_entropy(logits, labels), logits
 
 
 def examples():
@@ -71,7 +83,16 @@ def examples():
     places = torch.randint(19, (5, 3), dtype=torch.int32)
     pixels = torch.randint(256, (5, 7), dtype=torch.uint8)
     yield "functions", Functions(), (torch.randn(5, 7), places, pixels, torch.rand(5, 19) < 0.8)
-    yield "wide", Wide(), (torch.randn(7, 2, 18, 18), torch.randint(4, (7,)))
+    yield "wide", Wide(), (torch.randn(5, 2, 18, 18), torch.randint(4, (5,)))
+    yield "sliced", Sliced(), (torch.randn(13, 4, 40), torch.randint(8, (13,)))
+
+
+def in_little_memory(model, batch):
+    """So little that its slices take turns at the sums, but enough for several threads."""
+    try:
+        return firmstep.compile(model, batch, budget=1)
+    except firmstep.MemoryAllocationFailed as failure:
+        return firmstep.compile(model, batch, budget=failure.required * 3 // 2)
 
 
 def expectations(model, batch):
@@ -89,5 +110,6 @@ def expectations(model, batch):
 
 if __name__ == "__main__":
     for name, model, batch in examples():
-        firmstep.compile(model, batch).save(HERE / f"{name}.fprog")
+        make = in_little_memory if name == "sliced" else firmstep.compile
+        make(model, batch).save(HERE / f"{name}.fprog")
         np.savez(HERE / f"{name}.npz", **expectations(model, batch))
