@@ -100,6 +100,7 @@ class Draft:
 
 class Instruction:
     def __init__(self, draft, stage, offset):
+        self._draft = draft  # which owns the bytes
         self.stage, self.head = stage, draft.at("fstep_instruction", offset)
         offset += ffi.sizeof("fstep_instruction")
         self.sizes, self.operands, self.strides = draft.at("uint32_t", offset), [], []
