@@ -123,7 +123,7 @@ def _compare_with_source(
         if any(isinstance(node.op, Noise) for node in nodes_of(graph.values())):
             continue
         fewest = routines[lib.FSTEP_TRAINING if training else lib.FSTEP_EVALUATION].fewest_rows
-        for rows in {fewest} if training else {fewest, model.rows}:
+        for rows in {fewest} - {model.rows} if training else {fewest, model.rows}:
             some = with_rows(batch, rows) if rows != model.rows else batch
             ours = module.forward_backward(*some)[0] if training else module.evaluate(*some)
             theirs = front.own_loss(some, training)

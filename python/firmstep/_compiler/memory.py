@@ -30,6 +30,10 @@ class LocalMemory(NamedTuple):
     slice: int  # the most units that a thread takes at once...
     capacity: int  # ...and that all threads take together
 
+    def comfortable(self, threads: int) -> int:
+        """A capacity at which a few threads can take slices of a good length."""
+        return min(self.capacity, self.slice * min(_FEW, threads))
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -89,10 +93,7 @@ class Layout:
 
     @cached_property
     def comfortable_peak(self) -> int:
-        """With room for two threads to take slices of a good length."""
-        return self._peak(
-            [min(m.capacity, m.slice * min(_FEW, self.threads)) for m in self.local_memory]
-        )
+        return self._peak([memory.comfortable(self.threads) for memory in self.local_memory])
 
     def describe(self) -> str:
         """Its stages and steps, for a person. Each step starts with its sliced loop."""

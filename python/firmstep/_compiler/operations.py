@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .steps import Access, Apply, Expression, Step
+from .steps import Access, Apply, Expression, Step, once_per_step
 
 
 class Operation(NamedTuple):
@@ -18,6 +18,7 @@ class MapCode(NamedTuple):
     temporaries: int
 
 
+@once_per_step
 def map_code(step: Step) -> MapCode:
     operations = _single_assignments(step)
     # A temporary's slot is free again after its last use, even for that operation's result.

@@ -4,7 +4,7 @@ The forward pass is cut into segments, at places where little is alive. Only wha
 kept. The backward pass recomputes one segment at a time, by when the later ones are gone.
 """
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,22 +12,14 @@ from .place import Block, live_sizes
 from .recompute import Passes
 from .steps import Buffer
 
-_LEVELS = (
-    0.85,
-    0.7,
-    0.55,
-    0.4,
-    0.25,
-    0.12,
-    0.04,
-    0,
-)  # of the way from the least memory to the most
+#: Of the way from the least memory to the most.
+_LEVELS = (0.85, 0.7, 0.55, 0.4, 0.25, 0.12, 0.04, 0)
 
 
 class Segmenter:
-    """`free` values cost nothing to keep, since they never leave their stage."""
+    """`local` has the floats that a value takes if it never leaves its stage, and so is sliced."""
 
-    def __init__(self, passes: Passes, free: Collection[Buffer]) -> None:
+    def __init__(self, passes: Passes, local: Mapping[Buffer, int]) -> None:
         self._dear = [buffer for buffer in passes.saved if buffer not in passes.cheap]
         self._made = {buffer: indices[0] for buffer, indices in passes.writers.items()}
         last_use = {a.buffer: i for i, step in enumerate(passes.forward) for a in step.operands}
@@ -39,8 +31,8 @@ class Segmenter:
         }
         end = Block(0, 0, len(passes.forward) - 1)
         self._crossing = live_sizes([end, *self._spans.values()])
-        costly = [buffer for buffer in self._dear if buffer not in free]
-        self._saved = live_sizes([end, *(Block(b.size, self._made[b], end.last) for b in costly)])
+        saved = (Block(local.get(b, b.size), self._made[b], end.last) for b in self._dear)
+        self._saved = live_sizes([end, *saved])
         #: What a cut frees: all that is saved up to there, less what it has to keep anyway.
         self._freed = self._saved - self._crossing
 

@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from .shapes import Rows, Size, most
-from .steps import Access, Buffer, Step
+from .steps import Access, Buffer, Step, once_per_step
 from .timing import LIGHT, WORTH_THREADS, cycles, cycles_per_slice
 
 _VECTOR = 16  # a slice of a step's last loop is made of whole vectors
@@ -70,6 +70,7 @@ def find_stages(steps: Sequence[Step], slicing: Slicing) -> list[Stage]:
     return stages
 
 
+@once_per_step
 def _finer(step: Step, loop: int) -> Step | None:
     """With the rows and the loop after them as one."""
     last = len(step.shape) - 1
@@ -97,6 +98,7 @@ def _ways_to_slice(step: Step, slicing: Slicing) -> list[tuple[Size, Member]]:
     return ways
 
 
+@once_per_step
 def _is_parallel(step: Step, loop: int) -> bool:
     """Different points of this loop write to different places."""
     if step.shape[loop] == 1 or loop < step.first_loop:
@@ -131,6 +133,12 @@ def _share(step: Step, access: Access, loop: int, extent: Size) -> int | None:
             reach = ((unit if other == loop else most(size)) - 1) * stride
             low, high = low + min(reach, 0), high + max(reach, 0)
     return share if low >= 0 and high < share else None
+
+
+@once_per_step
+def _shares(step: Step, loop: int, extent: Size) -> list[tuple[Buffer, int | None]]:
+    writable = (a for a in step.operands if a.buffer.region in ("work", "output"))
+    return [(access.buffer, _share(step, access, loop, extent)) for access in writable]
 
 
 class _Uses:
@@ -216,24 +224,18 @@ class _Draft:
             if self._keeps_slices_apart(member):
                 yield member
 
-    def _shares_of(self, member: Member) -> Iterator[tuple[Buffer, int | None]]:
-        assert member.split is not None
-        for access in member.step.operands:
-            if access.buffer.region in ("work", "output"):
-                yield access.buffer, _share(member.step, access, member.split, self.stage.extent)
-
     def _keeps_slices_apart(self, member: Member) -> bool:
         """Whatever the stage writes, each slice must meet only its own part of it."""
         written = {access.buffer for access in member.step.writes}
         return all(
             share is not None and self.stage.shares[buffer] == share
-            for buffer, share in self._shares_of(member)
+            for buffer, share in _shares(member.step, member.split or 0, self.stage.extent)
             if buffer in self.stage.shares and (buffer in written or buffer in self._inside.written)
         )
 
     def _add(self, member: Member) -> None:
         shares = self.stage.shares
-        for buffer, share in self._shares_of(member):
+        for buffer, share in _shares(member.step, member.split or 0, self.stage.extent):
             shares[buffer] = share if shares.get(buffer, share) == share else None
         self.stage.members.append(member)
         self._inside.add(member.step)

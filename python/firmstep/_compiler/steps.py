@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
 from .._base.tensors import Array
 from .shapes import Ints, Rows, Shape, elements, full, memory_order, rows_first
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 @dataclass(eq=False)
@@ -112,6 +115,10 @@ class Step:
     def operands(self) -> list[Access]:
         return [*self.writes, *self.reads]
 
+    @cached_property
+    def memo(self) -> dict[object, Any]:
+        return {}
+
     def operand(self, index: int) -> Access:
         """Of a kernel other than a map, counting the outputs first."""
         access = (*self.outputs, *self.inputs)[index]
@@ -159,6 +166,19 @@ class Step:
             mode == "sum" and not output.strides[-1]
             for output, mode in zip(self.outputs, self.modes, strict=False)
         )
+
+
+def once_per_step(function: Callable[Concatenate[Step, P], T]) -> Callable[Concatenate[Step, P], T]:
+    """Remembers results for as long as the step lives, since planning asks the same many times."""
+
+    def remembered(step: Step, /, *arguments: P.args, **_: P.kwargs) -> T:
+        key = function, arguments
+        if key not in step.memo:
+            step.memo[key] = function(step, *arguments, **_)
+        result: T = step.memo[key]
+        return result
+
+    return remembered
 
 
 def describe_step(step: Step, names: dict[Buffer, str]) -> str:

@@ -1,7 +1,7 @@
 """Guesses how many cycles work takes. The guesses only ever choose between plans."""
 
 from .shapes import elements
-from .steps import Step
+from .steps import Step, once_per_step
 
 LIGHT = 4_000
 """Work of this size does not matter, wherever it runs."""
@@ -14,6 +14,7 @@ PER_MOVED_FLOAT = 0.25
 """For data that one thread wrote to reach the others."""
 
 
+@once_per_step
 def cycles(step: Step) -> float:
     if step.kernel == "product":
         is_depthwise = step.operand(1).strides[-1]
@@ -23,6 +24,7 @@ def cycles(step: Step) -> float:
     return elements(step.shape[step.first_loop :]) / 2
 
 
+@once_per_step
 def cycles_per_slice(step: Step, split: int) -> float:
     """What each further slice adds: the call, and another pass over a product's weights."""
     if step.kernel != "product":

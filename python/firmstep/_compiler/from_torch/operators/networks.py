@@ -11,7 +11,7 @@ from ...._base.tensors import Array
 from ...graph import Node
 from ...layers import losses, norms, pooling, resampling
 from ...layers.arithmetic import norm, square
-from ...layers.attention import attention, causal_bias
+from ...layers.attention import attention, is_causal
 from ...layers.recurrent import Cell, recurrent
 from ...primitives.convolution import convolution
 from ...primitives.elementwise import where
@@ -141,11 +141,11 @@ def _attention(
     enable_gqa: bool = False,
     call: Call,
 ) -> Node:
+    if mask and call.dtypes[3] == torch.bool and is_causal(mask):  # as transformers spells it out
+        mask, causal = None, True
     bias = where(mask, 0, -np.inf) if mask and call.dtypes[3] == torch.bool else mask
-    if causal:
-        bias = causal_bias(most(q.shape[-2]), most(k.shape[-2])) + (bias or 0)
     scale = most(q.shape[-1]) ** -0.5 if scale is None else scale
-    return attention(q, k, v, bias, scale, lambda x: call.random.dropout(x, rate))
+    return attention(q, k, v, bias, scale, causal, lambda x: call.random.dropout(x, rate))
 
 
 def _recurrent(
