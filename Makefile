@@ -34,8 +34,7 @@ fuzz: .venv/core
 	$(PIP) --editable '.[fuzz]'
 	PYTHON=$(BIN)/python tests/fuzz/run.sh $(FUZZ_SECONDS)
 
-coverage: .venv/core
-	$(PIP) hatchling setuptools
+coverage: .venv/core .venv/frameworks
 	$(RUN) python tests/branch_coverage.py
 
 lint: .venv/core .venv/frameworks

@@ -1,4 +1,4 @@
-"""Measures branch coverage of runtime/src under tests/c and tests/core. Needs clang and llvm.
+"""Measures branch coverage of runtime/src under the C and core tests. Needs clang and llvm.
 
 Fails below the target, or if a place that makes an error never ran. Arguments go to pytest.
 """
@@ -65,7 +65,7 @@ def main():
     sources = programs / "run.c", POOL, *CORE, *ENGINE
     harness = build(WORK / "program", "-O1", *INSTRUMENT, *sources, "-lm", compiler="clang")
     run(harness, *programs.glob("*.fprog"))
-    tests = sys.argv[1:] or ["tests/core"]
+    tests = sys.argv[1:] or ["tests/core", "tests/engine/test_c_api.py"]
     run(sys.executable, "-m", "pytest", "-q", *tests, PYTHONPATH=str(WORK / "python"))
     # A test that limits the size of its files leaves a broken profile.
     run(
