@@ -29,7 +29,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     example = images[:32].astype(np.float32), labels[:32]
-    firmstep.compile(make_net(), example, loss="cross_entropy", budget="1MiB").save("mnist.fprog")
+    firmstep.compile(make_net(), example, loss="cross_entropy", budget="2MiB").save("mnist.fprog")
 
 
 if __name__ == "__main__":
