@@ -1,6 +1,7 @@
 # Each target sets up what it needs in .venv. .ci/run lists the system packages for test-all.
 PYTHON ?= python3
 BIN := .venv/bin
+DEMO := build/demo
 PIP := $(BIN)/python -m pip install --quiet
 RUN := PATH="$(CURDIR)/$(BIN):$$PATH"
 CORE := $(shell find runtime/include runtime/src runtime/host -type f) cffi_build.py pyproject.toml
@@ -14,7 +15,11 @@ BENCHMARKS += checkpoint
 .PHONY: demo test test-all test-ort lint bench firmware clean
 
 demo: .venv/core
-	$(BIN)/python examples/digits.py
+	$(BIN)/python examples/digits_files.py $(DEMO)
+	$(BIN)/firmstep train $(DEMO)/net.onnx $(DEMO)/train.csv --label digit --loss cross_entropy \
+	    --budget 128KiB --batch-size 16 --epochs 10 --lr 0.01 --schedule cosine \
+	    --validation $(DEMO)/test.csv --plot $(DEMO)/curves.png --force
+	$(BIN)/firmstep eval $(DEMO)/net.trained.onnx $(DEMO)/test.csv
 
 test: .venv/core
 	$(RUN) pytest tests/core

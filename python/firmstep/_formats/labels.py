@@ -55,7 +55,7 @@ def encode(labels: Labels, classes: Sequence[str] | None, count: int) -> tuple[A
         sizes = np.bincount(first_rows)
         rarest_first = sorted(distinct, key=lambda name: sizes[first_row_of[name]])
         classes = _classes_among(rarest_first, count, fault)
-    numbers = {name: number for number, name in enumerate(classes)}
+    numbers = {class_name(name): number for number, name in enumerate(classes)}
     if unknown := [name for name in distinct if name not in numbers]:
         cause = f"{unknown[0]!r} is none of the model's classes, which are {listed(classes)}"
         raise fault(unknown[0], cause)

@@ -25,13 +25,14 @@ _SETTINGS: Any = {
 # It finds the separator. Left to guess the rest, it drops rows that start with #, skips those
 # above a ragged one, and takes columns from the names of folders.
 _CSV = """read_csv($path, header = true, all_varchar = true, null_padding = true, comment = '',
-    quote = '"', escape = '"', skip = $skip, encoding = $encoding, hive_partitioning = false)"""
+    quote = '"', escape = '"', encoding = $encoding, hive_partitioning = false {skip})"""
 _PARQUET = "read_parquet($path, hive_partitioning = false)"
-_ADVICE = {
-    "unicode": "save it as UTF-8, or give --encoding",
-    "quoted new lines": "remove the line break from that cell",
+_CAUSES = {  # by the words of DuckDB's error
+    "Invalid unicode": "it is not UTF-8; save it as that, or give --encoding",
+    "quoted new lines": "a cell holds a line break, or a quote is not closed",
     "when sniffing": "it is no table, or it mixes two kinds of line end; save it again as CSV",
 }
+_DATE_OR_TIME = re.compile(r"\d{1,4}([-/. ])(\d\d?|[^\W\d]{3,})\1\d{2,4}\b|\d{4}-\d\d-|\d\d?:\d\d")
 _HEAD = 100  # rows that tell what a column is for
 _FEWEST_SUMMED = 8  # rows; above fewer, one may be the sum of the others by chance
 
@@ -63,10 +64,12 @@ class Table:
             kind = kind_of(file.read(OPENING_BYTES))
         if kind not in (None, PARQUET, GZIP):
             raise InvalidExternalData(f"{path} is {kind.title}; give a CSV, Parquet or .npz file")
-        self._source = _PARQUET if kind == PARQUET else _CSV
+        # Once told what to skip, it takes a file with one ragged row for a single column.
+        skip = f", skip = {dialect.skip:d}" if dialect.skip else ""
+        self._source = _PARQUET if kind == PARQUET else _CSV.format(skip=skip)
         self._arguments: dict[str, Any] = {"path": glob.escape(os.path.abspath(expand(path)))}
         if kind != PARQUET:
-            self._arguments |= {"skip": dialect.skip, "encoding": dialect.encoding}
+            self._arguments["encoding"] = dialect.encoding
         self._database = duckdb.connect(config=_SETTINGS)
         self._database.execute("SET enable_progress_bar = false")
         head = self._select(["COLUMNS(*)::VARCHAR"], f"LIMIT {_HEAD}")
@@ -89,18 +92,14 @@ class Table:
         try:
             return dict(self._database.execute(query, self._arguments).fetchnumpy())
         except (duckdb.Error, UnicodeError) as error:
-            # Its own advice, which follows the cause, names options that our users lack.
-            lines = re.split(r"\n\s*(?:Possible|The search space|file =)", str(error))[0]
-            cause = "; ".join(line.strip()[:120] for line in lines.split("\n") if line.strip())
-            advice = "".join(f"; {text}" for sign, text in _ADVICE.items() if sign in lines)
-            raise InvalidExternalData(f"cannot read {self.path}: {cause}{advice}") from None
+            raise InvalidExternalData(f"cannot read {self.path}{_explained(str(error))}") from None
 
     def find(self, name: str) -> str:
         if found := name if name in self.columns else self._by_key.get(_key(name)):
             return found
         raise InvalidArgument(
             f"{self.path} has no column {name!r}: its header has {listed(self.columns)}. "
-            "If the names are on a later line, give --skip"
+            "Give --skip if the names are on a later line, and see that no row has more fields"
         )
 
     def matching(self, patterns: Sequence[str], labels: Sequence[str]) -> list[str]:
@@ -115,28 +114,20 @@ class Table:
     def features(self, labels: Sequence[str]) -> list[str]:
         """All the columns but the labels, those that start empty, and dates or times."""
         names = [name for name in self.columns if name not in labels and self._head[name]]
-        timed = self._database.execute(
-            "SELECT cell FROM unnest($cells::VARCHAR[]) AS cells(cell) "
-            "WHERE TRY_CAST(cell AS DOUBLE) IS NULL "
-            "AND coalesce(TRY_CAST(cell AS TIMESTAMP)::TIME, TRY_CAST(cell AS TIME)) IS NOT NULL",
-            {"cells": [self._head[name][0] for name in names]},
-        ).fetchall()
         if all(re.fullmatch(r"[-+.\d][-+._\de]*", name) for name in names) and any(
             name != str(number) for number, name in enumerate(names)
         ):
             raise InvalidExternalData(f"{self.path} starts with numbers; add a header of names")
-        return [name for name in names if (self._head[name][0],) not in timed]
+        return [name for name in names if not _DATE_OR_TIME.match(self._head[name][0])]
 
     def read(self, numbers: Sequence[str], label: str | None = None) -> Rows:
         """Only a row with nothing at all in it is left out."""
-        cells = [f"nullif(trim({_quoted(name)}::VARCHAR), '')" for name in self.columns]
-        beyond = [f"nullif(trim({_quoted(name)}::VARCHAR), '')" for name in self._beyond]
         found = self._select(
             [
                 *(f"{self._as_number(name)} AS n{i}" for i, name in enumerate(numbers)),
                 f"{_quoted(label) if label else 'NULL'}::VARCHAR AS label",
-                f"coalesce({', '.join(cells + beyond)}) IS NOT NULL AS filled",
-                f"coalesce({', '.join(beyond) or 'NULL'}) IS NOT NULL AS too_long",
+                f"{_any_filled(self.columns)} AS filled",
+                f"{_any_filled(self._beyond)} AS too_long",
             ]
         )
         if (too_long := np.flatnonzero(found["too_long"])).size:
@@ -164,7 +155,10 @@ class Table:
         cell = _quoted(name)
         if self._decimal == ",":
             cell = f"translate({cell}::VARCHAR, ',.', '.,')"
-        return f"coalesce(TRY_CAST({cell} AS FLOAT), 'NaN'::FLOAT)"
+        with_hyphen = f"replace({cell}::VARCHAR, '\N{MINUS SIGN}', '-')"
+        return (
+            f"coalesce(TRY_CAST({cell} AS FLOAT), TRY_CAST({with_hyphen} AS FLOAT), 'NaN'::FLOAT)"
+        )
 
     def _place(self, row: int, column: str | None = None) -> str:
         return f"{self.path}, data row {row + 1}" + f", column {column!r}" * (column is not None)
@@ -181,6 +175,14 @@ class Table:
         return InvalidExternalData(f"{self._place(row, column)}: {cause}")
 
 
+def _explained(error: str) -> str:
+    """DuckDB's message ends in advice about options that our users lack."""
+    line = re.search(r"Error on Line: (\d+)", error)
+    lines = re.split(r"\n\s*(?:Possible|file =)", error)[0].strip().split("\n")
+    cause = next((text for words, text in _CAUSES.items() if words in error), lines[-1][:200])
+    return f", line {line[1]}: {cause}" if line else f": {cause}"
+
+
 def _text(cell: object) -> str:
     return cell.strip() if isinstance(cell, str) else ""
 
@@ -191,6 +193,11 @@ def _key(name: str) -> str:
 
 def _quoted(name: str) -> str:
     return '"' + name.replace('"', '""') + '"'
+
+
+def _any_filled(columns: Sequence[str]) -> str:
+    cells = [f"nullif(trim({_quoted(name)}::VARCHAR), '')" for name in columns]
+    return f"coalesce({', '.join(cells) or 'NULL'}) IS NOT NULL"
 
 
 def _ends_in_total(matrix: Array) -> bool:

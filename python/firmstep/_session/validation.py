@@ -16,12 +16,11 @@ class Validation:
     def __init__(self, session: Any, data: Any, epochs: int, size: int | None) -> None:
         self._session, module = session, session.module
         sizes = getattr(module, "evaluation_sizes", None) or session.batch_sizes
-        arrays = holds_arrays(data)
+        size = size if holds_arrays(data) else None
         try:
-            self._batches = batches_of(
-                [data], sizes, epochs, size if arrays else None, False, 0, False
-            )
-            if arrays:  # a wrong shape shows now, and not after an epoch's work
+            self._batches = batches_of([data], sizes, epochs, size, False, 0, saved=False)
+            # A wrong shape shows now, and not after an epoch's work.
+            if holds_arrays(data) or isinstance(data, list | tuple):
                 session.eval_step(*next(self._batches.epoch(0, Position())))
         except InvalidArgument as error:
             raise InvalidArgument(f"{error} (in the validation data)") from None

@@ -14,7 +14,7 @@ from .._base.tensors import Array
 from .._engine.classes import class_count
 from .._engine.image import Image, TensorInfo
 from .._engine.inputs import Inputs
-from .._formats.labels import Labels, encode, listed
+from .._formats.labels import Labels, class_name, encode, listed
 from .._formats.npz import read_inputs
 from .._formats.schema import Schema
 from .._formats.table import Dialect, Table
@@ -68,8 +68,10 @@ def read_examples(
     if schema.classes:
         _check_classes(schema.classes, count)
     with reading(path) as file:
-        is_archive = file.read(2) == b"PK" and not path.lower().endswith((".xlsx", ".ods"))
-    if is_archive or path.endswith((".npz", ".npy")):
+        opening = file.read(4)
+    if path.lower().endswith((".xlsx", ".xls", ".ods")):
+        raise InvalidArgument(f"{path} is a workbook; save its sheet as CSV")
+    if opening == b"PK\x03\x04" or path.endswith((".npz", ".npy")):
         refuse_options(args, TABLE_OPTIONS, f"applies to a table, and {path} holds arrays")
         return _from_arrays(path, args.inputs, inputs, count if labelled else None, schema)
     refuse_options(args, ["inputs"], "applies to a .npz file; give --columns")
@@ -84,7 +86,7 @@ def read_examples(
 
 
 def _check_classes(classes: Sequence[str], count: int | None) -> None:
-    if len(set(classes)) != len(classes) or len(classes) != count:
+    if not len(set(map(class_name, classes))) == len(classes) == count:
         raise InvalidArgument(
             f"the model has {count or 'no'} classes, so it cannot take the names {listed(classes)}"
         )
@@ -97,14 +99,12 @@ def _from_arrays(
     if len(lengths := {len(array) for array in arrays}) > 1 or 0 in lengths:
         raise InvalidArgument(f"the arrays of {path} need one length, not {[*map(len, arrays)]}")
     if count:
-        values = arrays[-1].ravel()
-        numbered = values.dtype.kind != "U" and bool(np.isin(values, range(count)).all())
-        if not numbered:
+        # Numbers are the classes' own, unless the classes are named by numbers such as 1 to 6.
+        values, named = arrays[-1].ravel(), any(map(str.isalpha, "".join(schema.classes or ())))
+        if not (named and values.dtype.kind != "U" and np.isin(values, range(count)).all()):
             labels = Labels(values, lambda row: f"{path}, {names[-1]}[{row}]")
             values, classes = encode(labels, schema.classes, count)
             schema = schema._replace(classes=classes)
-        elif not schema.classes:
-            schema = schema._replace(classes=list(map(str, range(count))))
         arrays[-1] = values.reshape(arrays[-1].shape)
     summary = f"{len(arrays[0]):,} examples; inputs: {', '.join(names)}"
     return Examples(arrays, np.arange(len(arrays[0])), schema, escaped(summary))

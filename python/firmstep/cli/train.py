@@ -11,6 +11,7 @@ from .._base.errors import InvalidArgument, NonFiniteGradient
 from .._base.files import as_private_as, expand
 from .._formats import kinds
 from .._formats.checkpoint.reading import outline_checkpoint
+from .._formats.labels import listed
 from .._schedules import ConstantSchedule, CosineSchedule, LinearSchedule, Schedule
 from .._session.batches import Subset
 from .._session.position import Epoch
@@ -85,6 +86,8 @@ def _data(args: argparse.Namespace, trainee: Compiled | Exported) -> tuple[Any, 
     """What to train on, what to validate with, and the number of examples to train on."""
     examples = trainee.read(args.data)
     remark(examples.summary)
+    if examples.schema.classes:
+        remark(f"classes, in the model's order: {listed(examples.schema.classes)}")
     training, validation = examples.usable, None
     if (share := _share(args.validation)) is not None:
         spans = examples.source_rows if (examples.schema.window or 1) > 1 else None
