@@ -151,6 +151,7 @@ def test_it_needs_no_framework_and_gives_the_same_bytes_wherever_the_file_lies(t
         ("y = custom.Relu(z)", r"node 'y' \(Relu\): it belongs to 'custom'"),
         ("y = Relu<slope = 2>(z)", r"\(Relu\): firmstep does not support the attribute slope"),
         ("y = Add(z, x)", r"\(Add\): the shapes \(6, 3\) and \(6, 4\) do not broadcast"),
+        ("y = Relu(z, z)", r"\(Relu\): it cannot take 2 inputs"),
         ("y = Add(z, absent)", r"\(Add\): nothing before it makes 'absent'"),
         ("y = Cast<to = 10>(z)", r"\(Cast\): firmstep does not support a cast to float16"),
         ("y = Reshape(z, x)", r"\(Reshape\): 'x' must be a constant"),
@@ -161,11 +162,16 @@ def test_it_needs_no_framework_and_gives_the_same_bytes_wherever_the_file_lies(t
             "y = BatchNormalization<training_mode = 1>(z, b, b, b, b)",
             r"\(BatchNormalization\): .* export the model in evaluation mode",
         ),
+        ("y = Gemm(x, w, x)", r"\(Gemm\): the shapes \(6, 4\) and \(6, 3\) do not broadcast"),
+        (
+            "u = Unsqueeze(z, last) y = MaxPool<kernel_shape = [0]>(u)",
+            r"\(MaxPool\): \[0\] should be of length 1",
+        ),
         ("y = Sigmoid(z)", "ends in a Sigmoid.* use binary_cross_entropy"),
     ],
 )
 def test_a_refusal_names_the_node_and_the_cause(ending, message, tmp_path):
-    tensors = {"w": (4, 3), "b": (3,), "huge": np.array([1 << 40, 2])}
+    tensors = {"w": (4, 3), "b": (3,), "last": np.array([2]), "huge": np.array([1 << 40, 2])}
     with pytest.raises(firmstep.InvalidArgument, match=message):
         compiled(write(tmp_path, f"{PORTS} {{ z = MatMul(x, w) {ending} }}", **tensors))
 

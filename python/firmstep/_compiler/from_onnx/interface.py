@@ -31,7 +31,8 @@ class Signature(NamedTuple):
 def signature_of(file: OnnxFile) -> Signature:
     graph = file.model.graph
     inputs = [_input(value) for value in graph.input if value.name not in file.tensors]
-    zipped = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "ZipMap"}
+    maps = [node for node in graph.node if node.op_type == "ZipMap"]
+    zipped = {out: source for m in maps for out, source in zip(m.output, m.input, strict=False)}
     outputs = [
         Port(zipped[value.name], np.dtype("float32"), ()) if value.name in zipped else _port(value)
         for value in graph.output
@@ -83,8 +84,9 @@ def _classes(file: OnnxFile) -> list[Any] | None:
     """scikit-learn's exports list them in an attribute, or look the winner up in a tensor."""
     for node in file.model.graph.node:
         for attribute in node.attribute:
-            if attribute.name.startswith("classlabels_"):
+            if attribute.name in ("classlabels_ints", "classlabels_int64s", "classlabels_strings"):
                 return [*attribute.ints, *(x.decode(errors="replace") for x in attribute.strings)]
-        if node.op_type == "ArrayFeatureExtractor" and node.input[0] in file.tensors:
-            return list(file.tensors[node.input[0]].ravel().tolist())
+        table = file.tensors.get(node.input[0]) if node.input else None
+        if node.op_type == "ArrayFeatureExtractor" and table is not None:
+            return list(table.ravel().tolist())
     return None

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from onnx import helper
+from onnx import defs, helper
 
 from ..._base.errors import InvalidArgument
 from ..._base.tensors import Array
@@ -133,6 +133,10 @@ class _Walk:
         if node.op_type not in OPERATORS:
             raise InvalidArgument("firmstep does not have this operator")
         operator = OPERATORS[node.op_type]
+        version, domain = (1, node.domain) if node.domain == "ai.onnx.ml" else (self._opset, "")
+        schema = defs.get_schema(node.op_type, version, domain)
+        if not schema.min_input <= len(node.input) <= schema.max_input:
+            raise InvalidArgument(f"it cannot take {len(node.input)} inputs")
         arguments = [
             (self.node if position < operator.tensors else self.known)(name) if name else None
             for position, name in enumerate(node.input)

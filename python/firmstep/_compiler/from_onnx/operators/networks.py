@@ -14,7 +14,7 @@ from ...primitives.elementwise import sqrt
 from ...primitives.movement import permute
 from ...primitives.product import einsum, matmul
 from ...primitives.statistics import centre, variance
-from ...shapes import Ints, full, most
+from ...shapes import Ints, broadcast_shapes, full, most
 from .table import Call, axis_of, operator, require
 
 _NOT_FOR_INFERENCE = "its training mode; export the model in evaluation mode"
@@ -24,7 +24,10 @@ _NOT_FOR_INFERENCE = "its training mode; export the model in evaluation mode"
 def _matmul(a: Node, b: Node, start: Node | None = None) -> Node:
     if a.shape[-1] != b.shape[max(b.rank - 2, 0)]:
         raise InvalidArgument(f"the shapes {a.shape} and {b.shape} do not make a product")
-    return matmul(a, b, start)
+    product = matmul(a, b, start)
+    if start and broadcast_shapes(start.shape, product.shape) != product.shape:
+        raise InvalidArgument(f"a bias of shape {start.shape} does not fit {product.shape}")
+    return product
 
 
 @operator("Gemm")
@@ -67,6 +70,9 @@ def _einsum(*operands: Node, equation: str) -> Node:
 
 
 def _each(values: Sequence[int] | None, rank: int, default: int = 1) -> Ints:
+    """One for each axis. The default is also the least that makes sense."""
+    if values and (len(values) != rank or min(values) < default):
+        raise InvalidArgument(f"{values} should be of length {rank}, with none under {default}")
     return tuple(values or [default] * rank)
 
 
@@ -150,14 +156,14 @@ def _conv_transpose(
 def _window(
     x: Node, sizes: Any, strides: Any, pads: Any, dilations: Any, auto_pad: str, ceil_mode: int
 ) -> pooling.Window:
-    strides, dilations = _each(strides, len(sizes)), _each(dilations, len(sizes))
+    sizes, strides, dilations = (_each(given, x.rank - 2) for given in (sizes, strides, dilations))
     spans = _spans(sizes, dilations)
     margins, positions = _margins(x, spans, strides, pads, auto_pad), []
     for n, span, stride, margin in zip(full(x.shape[2:]), spans, strides, margins, strict=True):
         steps = (math.ceil if ceil_mode else math.floor)((n + sum(margin) - span) / stride)
         starts_outside = ceil_mode and steps * stride >= n + margin[0]
         positions.append(steps if starts_outside else steps + 1)
-    return pooling.Window(tuple(sizes), strides, margins, dilations, tuple(positions))
+    return pooling.Window(sizes, strides, margins, dilations, tuple(positions))
 
 
 @operator("MaxPool")
