@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor
@@ -282,6 +282,43 @@ def fsdp_with_a_group_as_well():
     clips_by_the_global_norm(functools.partial(fsdp, process_group=dist.group.WORLD))
 
 
+def a_group_that_cannot_send_from_the_cpu():
+    """As with NCCL alone. The meta device stands in for its GPU."""
+    model, opt = fsdp(TiedModel(), AdamW)
+    backward(model, opt, 0)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(LookupError, match="meta"):
+        patch.setattr(dist, "get_backend_config", lambda group: "meta:nccl")
+        patch.setattr(dist, "all_gather", lambda parts, rows, group: {}[rows.device.type])
+        opt.step()
+
+
+def fsdp_refuses_to_lose_int8_state():
+    model, opt = fsdp(TiedModel(), SGD, momentum=0.9, state_dtype="int8")
+    train(model, opt, [0])
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        opt.state[model.head.weight]["momentum_buffer"].zero_()
+    options = StateDictOptions(flatten_optimizer_state_dict=True)
+    weights, state = get_state_dict(model, opt, options=options)
+    with pytest.raises(firmstep.InvalidArgument, match="no tensor under"):
+        set_state_dict(
+            model, opt, model_state_dict=weights, optim_state_dict=state, options=options
+        )
+
+
+def zero_with_a_schedule_and_another_budget():
+    schedule = firmstep.CosineSchedule(warmup_steps=2, total_steps=9)
+    model, opt = zero(TiedModel(), AdamW, lr=0.1, schedule=schedule, budget="1MiB")
+    train(model, opt, range(3))
+    opt.consolidate_state_dict()
+    dist.broadcast_object_list(saved := [opt.state_dict() if dist.get_rank() == 0 else None])
+    model, opt = zero(TiedModel(), AdamW, lr=0.1, schedule=schedule, budget="2MiB")
+    opt.load_state_dict(saved[0])
+    train(model, opt, range(2))
+    assert opt.param_groups[0]["lr"] == schedule.lr_at(5, 0.1)
+    with pytest.raises(firmstep.InvalidArgument, match="budget belongs"):
+        ZeroRedundancyOptimizer([{"params": model.parameters(), "budget": 9}], AdamW)
+
+
 def an_optimizer_on_one_rank_stays_alone():
     wrapped, _ = ddp(TiedModel(), AdamW)
     if dist.get_rank() == 0:
@@ -307,6 +344,8 @@ SCENARIOS = {
         *(zero_resumes, fsdp_resumes, fsdp_counts_an_unsharded_parameter_once, uneven_inputs),
         *(fsdp_after_a_step, fsdp_with_an_empty_shard, an_optimizer_on_one_rank_stays_alone),
         *(ddp_needs_no_group, a_group_of_one_steps_during_backward, fsdp_with_a_group_as_well),
+        *(a_group_that_cannot_send_from_the_cpu, fsdp_refuses_to_lose_int8_state),
+        zero_with_a_schedule_and_another_budget,
     )
 }
 

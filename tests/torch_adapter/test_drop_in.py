@@ -108,6 +108,25 @@ def test_a_gradient_that_autograd_leaves_negated():
     twins.compare()
 
 
+@each_kind
+def test_a_gradient_that_autograd_gives_no_memory(kind, settings):
+    twins = Twins(kind, weight_decay=0.1, **settings)
+    for step in range(4):
+        for opt in twins:
+            opt.zero_grad()
+            first, *others = params_of(opt)
+            sum(
+                x.sum() for x in [(torch.sgn if step % 2 else torch.sin)(first), *others]
+            ).backward()
+            assert bool(first.grad.data_ptr()) != bool(step % 2)
+            first.grad = first.grad if opt is twins.ours else first.grad.clone()
+            opt.step()
+        twins.compare()
+    twins.ours.zero_grad()
+    twins.ours.backward_and_step_per_tensor(torch.sgn(params_of(twins.ours)[0]).sum())
+    assert twins.ours.last_step == (0, True)
+
+
 def test_weights_at_an_odd_address():
     """As from_pretrained leaves those of distilgpt2."""
 

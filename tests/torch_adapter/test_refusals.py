@@ -66,6 +66,41 @@ def test_unknown_keyword(keyword):
         AdamW(parameters(), **{keyword: 1})
 
 
+OPTIONS = {
+    "max_grad_norm": 1,
+    "state_dtype": "int8",
+    "budget": "1KiB",
+    "arena": bytearray(9),
+    "nonfinite": "skip",
+    "defer_state": True,
+    "threads": 1,
+    "backend": "scalar",
+    "process_group": object(),
+}
+
+
+@pytest.mark.parametrize("key", OPTIONS)
+def test_an_option_in_a_group(key):
+    refused = pytest.raises(firmstep.InvalidArgument, match=f"{key} belongs to the whole optimizer")
+    with refused:
+        AdamW([{"params": parameters(), key: OPTIONS[key]}])
+    twins = Twins()
+    twins.train()
+    with refused:
+        twins.ours.add_param_group({"params": parameters(), key: OPTIONS[key]})
+    twins.ours.param_groups[0][key] = OPTIONS[key]
+    with refused:
+        train(twins.ours, [0])
+    twins.ours.load_state_dict(twins.ours.state_dict())  # which sets no options, and so drops it
+    twins.train()
+
+
+def test_a_group_may_repeat_an_option():
+    opt = AdamW([{"params": parameters(), "max_grad_norm": 1}], max_grad_norm=1)
+    train(opt, [0])
+    assert opt.last_step.applied
+
+
 def set_gradient(make):
     def spoil(p, group):
         p.grad_dtype = None

@@ -1,4 +1,4 @@
-"""The options and errors with which torch tests its own AdamW and SGD."""
+"""The options and errors with which torch tests its own Adam, AdamW and SGD."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from torch.testing._internal import common_optimizers
 import firmstep.torch
 from torch_adapter.twins import Twins, parameters, train
 
-INFOS = [i for i in common_optimizers.optim_db if i.optim_cls.__name__ in ("AdamW", "SGD")]
+INFOS = [i for i in common_optimizers.optim_db if i.optim_cls.__name__ in ("Adam", "AdamW", "SGD")]
 with_flags = common_optimizers._get_optim_inputs_including_global_cliquey_kwargs
 OPTIONS = [(i.name, case) for i in INFOS for case in with_flags("cpu", torch.float32, i)]
 GPU_OPTIONS = common_optimizers.optim_inputs_func_adam("cuda")

@@ -4,14 +4,20 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
+import firmstep
 from firmstep.torch import AdamW
+from support.pages import ROOT, blocks
 from torch_adapter.twins import assert_same
 
 
-def run(folder, kind, resume=None, **options):
+def tiny_model():
     torch.manual_seed(0)
     shape = {"vocab_size": 50, "n_positions": 8, "n_embd": 16, "n_layer": 1, "n_head": 2}
-    model = GPT2LMHeadModel(GPT2Config(**shape, bos_token_id=0, eos_token_id=0))
+    return GPT2LMHeadModel(GPT2Config(**shape, bos_token_id=0, eos_token_id=0))
+
+
+def run(folder, kind, resume=None, model=None, **options):
+    model = model or tiny_model()
     texts = [{"input_ids": row, "labels": row} for row in torch.randint(50, (32, 8))]
     arguments = TrainingArguments(
         folder,
@@ -46,3 +52,29 @@ def test_resume_gives_the_same_bits(tmp_path, state_dtype):
     straight = run(tmp_path / "first", AdamW, state_dtype=state_dtype)
     resumed = run(tmp_path / "second", AdamW, resume=tmp_path / "first", state_dtype=state_dtype)
     assert_same(resumed, straight)
+
+
+def test_the_manuals_recipe_uses_the_arguments(tmp_path):
+    (recipe,) = (text for _, text, _ in blocks(ROOT / "docs/pytorch.md") if "Trainer(" in text)
+    exec(recipe, names := {"firmstep": firmstep})
+    settings = {
+        "learning_rate": 2e-3,
+        "adam_beta2": 0.95,
+        "adam_epsilon": 1e-5,
+        "weight_decay": 0.2,
+    }
+    arguments = TrainingArguments(tmp_path, use_cpu=True, report_to="none", **settings)
+    opt = names["make_trainer"](tiny_model(), arguments, []).create_optimizer()
+    group = opt.param_groups[0]
+    assert isinstance(opt, AdamW)
+    assert [group["lr"], group["betas"][1], group["eps"], group["weight_decay"]] == [
+        *settings.values()
+    ]
+
+
+def test_errors_name_the_remedy(tmp_path):
+    with pytest.raises(firmstep.InvalidArgument, match=r"dtype=torch\.float32"):
+        run(tmp_path, AdamW, model=tiny_model().bfloat16())
+    (model := tiny_model()).lm_head.weight.register_hook(lambda gradient: gradient * torch.nan)
+    with pytest.raises(firmstep.NonFiniteGradient, match='nonfinite="skip"'):
+        run(tmp_path, AdamW, model=model)

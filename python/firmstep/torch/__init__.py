@@ -1,6 +1,6 @@
-"""Drop-in replacements for torch.optim.AdamW and torch.optim.SGD on the CPU."""
+"""Drop-in replacements for torch.optim.Adam, AdamW and SGD on the CPU."""
 
-from ._algorithms import SGD, AdamW
+from ._algorithms import SGD, Adam, AdamW
 from ._optimizer import Optimizer
 
-__all__ = ["SGD", "AdamW", "Optimizer"]
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]

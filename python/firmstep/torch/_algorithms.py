@@ -1,8 +1,8 @@
-"""The two optimizers, with torch's signatures."""
+"""The optimizers, with torch's signatures."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -12,6 +12,51 @@ from ._optimizer import Optimizer, Options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+
+class Adam(Optimizer):
+    """`torch.optim.Adam` inside a memory budget. `firmstep.Adam` gives the equations.
+
+    `decoupled_weight_decay=True` makes it AdamW, in every group. `foreach`, `fused` and
+    `capturable` have no effect. `firmstep.Optimizer` explains the keywords that torch lacks.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        decoupled_weight_decay: bool = False,
+        variant: str = "torch",
+        correct_bias: bool = True,
+        schedule: Schedule | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "maximize": maximize,
+            "foreach": foreach,
+            "capturable": capturable,
+            "differentiable": differentiable,
+            "fused": fused,
+            "decoupled_weight_decay": decoupled_weight_decay,
+            "variant": variant,
+            "correct_bias": correct_bias,
+        }
+        super().__init__(params, defaults, schedule, options)
 
 
 class AdamW(Optimizer):
@@ -64,6 +109,11 @@ class AdamW(Optimizer):
             "correct_bias": correct_bias,
         }
         super().__init__(params, defaults, schedule, options)
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        for group in saved["param_groups"]:  # torch's AdamW takes Adam's state in the same way
+            group["decoupled_weight_decay"] = True
+        super().__setstate__(saved)
 
 
 class SGD(Optimizer):

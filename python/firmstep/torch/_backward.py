@@ -20,7 +20,7 @@ from torch.nn import Parameter
 
 from .._base.errors import InvalidState
 from ._core import Slot
-from ._internals import saved_by, storage_users
+from ._internals import saved_by, storage_users, without_subclasses
 
 Node = Any
 
@@ -120,9 +120,9 @@ class _Locked(Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ in ("__get__", "size", "dim", "numel"):
-            answer = Parameter.__torch_function__(func, types, args, kwargs or {})  # type: ignore[no-untyped-call]
-            if not isinstance(answer, Tensor):
-                return answer
+            with without_subclasses():
+                if not isinstance(answer := func(*args, **(kwargs or {})), Tensor):
+                    return answer
         raise InvalidState(
             f"backward used parameter {cls.label!r} after its update, in a hook or checkpoint that "
             "backward_and_step_per_tensor could not foresee; use loss.backward() and step(), or if "

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from .._base.arguments import choose
-from .._base.errors import BAD_NUMBERS, Error
+from .._base.errors import BAD_NUMBERS, Error, NonFiniteGradient
 from .._base.tensors import Array, TensorTable, address_of, encode_name
 from .._optimizer.group import Group
 from .._optimizer.handle import Handle, Mark
@@ -171,7 +171,10 @@ class Core:
         lib.fstep_abort(self.handle.cdata)
 
     def _refusal(self, table: TensorTable) -> Error:
-        return self.handle.refusal(self._error, table)
+        refusal = self.handle.refusal(self._error, table)
+        if isinstance(refusal, NonFiniteGradient):
+            return NonFiniteGradient(f'{refusal}; nonfinite="skip" leaves such steps out')
+        return refusal
 
 
 def _zeros(shape: tuple[int, ...]) -> Array:

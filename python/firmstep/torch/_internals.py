@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
 from torch._C._dynamo.guards import TensorGuards
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_leaves
 
 EXTENSION_PATH = torch._C.__file__
 is_profiling = _profiler_enabled
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
@@ -45,6 +47,26 @@ def local(tensor: Any) -> Tensor:
     """The part of a tensor that this process holds."""
     part: Tensor = getattr(tensor, "_local_tensor", tensor)
     return part
+
+
+def sharded_like(parameter: Tensor, part: Tensor) -> Tensor:
+    """The inverse of `local`, for a tensor of the parameter's shape.
+
+    `DTensor.from_local` would copy the part to the mesh's GPU, if FSDP2 only offloads to the CPU.
+    """
+    if not is_sharded(parameter):
+        return part
+    whole: Any = torch.empty_like(parameter, dtype=part.dtype)
+    whole._local_tensor = part
+    return cast(Tensor, whole)
+
+
+def tensors_in(nested: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
 
 
 def storage_users(tensor: Tensor) -> int:

@@ -4,7 +4,8 @@ float32 and bfloat16 moments are tensors of the parameter's shape. An int8 momen
 bytes, under a key of its own such as "exp_avg_int8", so that nothing takes it for numbers.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,12 @@ from .._base.tensors import Array
 from .._formats.moments import decode_moment, encode_moment
 from .._settings import CODECS
 from ..lowlevel import lib
-from ._internals import is_sharded, local
-from ._tensors import is_placed_like, sharded_like
+from ._internals import is_sharded, local, sharded_like
+from ._tensors import is_placed_like
 
+SEE_INT8 = 8  # saved under the usual key, or torch's SGD would take the state for a fresh start
 _LARGEST = 2.0**127  # no step makes more, and every state dtype can hold it
+_PIECE = 1 << 18  # weights to convert at a time, so that a load needs little beyond the budget
 
 
 class Moment(NamedTuple):
@@ -33,12 +36,12 @@ class Moment(NamedTuple):
     def key_for(self, state_dtype: str) -> str:
         return f"{self.key}_int8" if state_dtype == "int8" else self.key
 
-    def find(self, entry: Mapping[str, Any]) -> Tensor | None:
-        """This moment's tensor in an entry of `optimizer.state`, whatever its dtype."""
-        found = entry.get(self.key)
-        if not isinstance(found, Tensor):
-            found = entry.get(self.key_for("int8"))
-        return found if isinstance(found, Tensor) else None
+    def find(self, entry: dict[str, Any]) -> Any:
+        """What an entry of `optimizer.state` has for this moment, whatever its dtype, or None."""
+        found = dict.get(entry, self.key, SEE_INT8)  # an int8 entry's own `get` would decode it
+        if isinstance(found, int | str) and found in (SEE_INT8, "int8"):  # 0.1.0 saved the text
+            return dict.get(entry, self.key_for("int8"), dict.get(entry, self.key))
+        return found
 
     @property
     def all_keys(self) -> tuple[str, str]:
@@ -53,22 +56,28 @@ class Moment(NamedTuple):
             tensor = tensor.view(torch.bfloat16).view(local(self.parameter).shape)
         return tensor if state_dtype == "int8" else sharded_like(self.parameter, tensor)
 
-    def values(self, tensor: Tensor) -> Tensor:
-        """This process's part as numbers, which may share the tensor's memory."""
-        if tensor.dtype == torch.uint8:
-            encoded, shape = tensor.cpu().contiguous().numpy(), tuple(local(self.parameter).shape)
-            return torch.from_numpy(decode_moment(CODECS["int8"], self.number, encoded, shape))
-        part = local(tensor).detach()
-        return part if part.dtype in (torch.float32, torch.bfloat16) else part.float()
+    def _pieces(self, tensor: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """This process's part as float32, in row-major order: each piece, and where it starts."""
+        part, count = local(tensor).detach(), local(self.parameter).numel()
+        for start in range(0, count, _PIECE):
+            end = min(start + _PIECE, count)
+            if part.dtype == torch.uint8:
+                encoded = part[_bytes("int8", start) : _bytes("int8", end)].cpu().contiguous()
+                values = decode_moment(CODECS["int8"], self.number, encoded.numpy(), (end - start,))
+                yield start, torch.from_numpy(values)
+            elif part.is_contiguous() or count <= _PIECE:
+                yield start, part.reshape(-1)[start:end].float().cpu()
+            else:
+                yield start, part.take(torch.arange(start, end, device=part.device)).float().cpu()
 
     def check(self, tensor: Tensor, name: str) -> None:
-        if fault := self._fault_of_form(tensor) or self._fault_of_values(self.values(tensor)):
+        if fault := self._fault_of_form(tensor) or self._fault_of_values(tensor):
             raise InvalidArgument(f"{self.key} of parameter {name!r} {fault}")
 
     def _fault_of_form(self, tensor: Tensor) -> str | None:
         shape: tuple[int, ...] = local(self.parameter).shape
         if tensor.dtype == torch.uint8:
-            shape = (self._encoded_bytes("int8"),)
+            shape = (_bytes("int8", math.prod(shape)),)
         elif not tensor.is_floating_point() or tensor.layout != torch.strided or tensor.is_meta:
             return "must be a dense floating-point tensor"
         elif is_sharded(tensor) and not is_placed_like(self.parameter, tensor):
@@ -77,22 +86,37 @@ class Moment(NamedTuple):
             return f"has the shape {tuple(local(tensor).shape)}, not {tuple(shape)}"
         return None
 
-    def _fault_of_values(self, values: Tensor) -> str | None:
-        least, most = map(Tensor.item, torch.aminmax(values)) if values.numel() else (0, 0)
-        if not -_LARGEST <= least <= most <= _LARGEST:
-            return "holds NaN, infinity or a value that would overflow"
-        return "holds a negative value" if self.number and least < 0 else None
+    def _fault_of_values(self, tensor: Tensor) -> str | None:
+        pieces: Iterable[tuple[int, Tensor]] = [(0, part := local(tensor))]
+        if part.dtype not in (torch.float32, torch.bfloat16) or not part.numel():
+            pieces = self._pieces(tensor)
+        for _, piece in pieces:
+            # aminmax is faster, but would copy a tensor that is not row-major.
+            ends = piece.aminmax() if piece.is_contiguous() else (piece.amin(), piece.amax())
+            least, most = map(Tensor.item, ends)
+            if not -_LARGEST <= least <= most <= _LARGEST:
+                return "holds NaN, infinity or a value that would overflow"
+            if self.number and least < 0:
+                return "holds a negative value"
+        return None
 
     def store(self, tensor: Tensor, memory: Array, state_dtype: str) -> Tensor:
         """Writes the tensor to `memory`, rounding to nearest if that holds less, and wraps that."""
-        stored = self.wrap(memory, state_dtype)
-        if tensor.dtype == stored.dtype:
-            local(stored).copy_(local(tensor).detach())
-        elif state_dtype == "float32":
-            local(stored).copy_(self.values(tensor))
-        else:
-            values = self.values(tensor).float().numpy(force=True)
-            encode_moment(CODECS[state_dtype], self.number, values, memory)
+        target = local(stored := self.wrap(memory, state_dtype))
+        if tensor.dtype == stored.dtype or (
+            state_dtype == "float32" and tensor.is_floating_point()
+        ):
+            target.copy_(local(tensor).detach())
+            return stored
+        for start, piece in self._pieces(tensor):
+            end = start + len(piece)
+            if state_dtype != "float32":
+                encoded = memory[_bytes(state_dtype, start) : _bytes(state_dtype, end)]
+                encode_moment(CODECS[state_dtype], self.number, piece.numpy(force=True), encoded)
+            elif target.is_contiguous():
+                target.view(-1)[start:end] = piece
+            else:
+                target.put_(torch.arange(start, end, device="cpu"), piece)
         return stored
 
     def convert(self, tensor: Tensor, state_dtype: str) -> Tensor:
@@ -102,11 +126,12 @@ class Moment(NamedTuple):
         if state_dtype == "float32":  # torch's fused kernels need the parameter's layout
             memory = torch.empty_like(local(self.parameter), dtype=torch.float32).numpy()
         else:
-            memory = np.empty(self._encoded_bytes(state_dtype), np.uint8)
+            memory = np.empty(_bytes(state_dtype, local(self.parameter).numel()), np.uint8)
         return self.store(tensor, memory, state_dtype)
 
-    def _encoded_bytes(self, state_dtype: str) -> int:
-        return int(lib.fstep_encoded_bytes(CODECS[state_dtype], local(self.parameter).numel()))
+
+def _bytes(state_dtype: str, count: int) -> int:
+    return int(lib.fstep_encoded_bytes(CODECS[state_dtype], count))
 
 
 def state_dtype_of(tensor: Tensor) -> str:
@@ -115,18 +140,3 @@ def state_dtype_of(tensor: Tensor) -> str:
 
 def moments_of(parameter: Tensor, keys: tuple[str, ...]) -> list[Moment]:
     return [Moment(parameter, number, key) for number, key in enumerate(keys)]
-
-
-class Int8Entry(dict[str, Any]):
-    """An entry of `optimizer.state` that answers `entry["exp_avg"]` with a decoded copy."""
-
-    moments: list[Moment]
-
-    def __missing__(self, key: str) -> Tensor:
-        for moment in self.moments:
-            if moment.key == key and (encoded := moment.find(self)) is not None:
-                return sharded_like(moment.parameter, moment.values(encoded))
-        raise KeyError(key)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)

@@ -23,9 +23,10 @@ from ._backward import step_during_backward
 from ._internals import has_step_hooks, is_profiling, tell_schedulers_of_step
 from ._parameters import Parameters
 from ._ranks import Ranks, enclosing_zero
-from ._settings import ParamGroup, advance_schedules, has_schedules, settings_of
+from ._schedule import Schedules, find_position
+from ._settings import ParamGroup, algorithm_of, refuse_options, settings_of
 from ._state import LiveState, State
-from ._state_dict import StateDict, pack, seal, unseal
+from ._state_dict import StateDict, complete, pack, seal, unseal
 
 Step = TypeVar("Step", bound=Callable[..., Any])
 
@@ -50,11 +51,11 @@ def _with_hooks(step: Step) -> Step:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """The base of `AdamW` and `SGD`. A step updates every parameter or none, on every rank."""
+    """The base of the optimizers. A step updates every parameter or none, on every rank."""
 
-    last_step: StepInfo | None = None
+    last_step: StepInfo | None
     """The gradient norm of the latest step, and whether it was applied."""
-    skipped_steps = 0
+    skipped_steps: int
     """How many steps `nonfinite="skip"` has left out, in whole or, during backward, in part."""
 
     def __init__(
@@ -64,13 +65,23 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"{type(self).__name__}() has no keyword argument {min(unknown)!r}")
         if schedule is not None:
             defaults["schedule"] = schedule
-        settings_of(_algorithm_of(defaults), defaults)
+        settings_of(algorithm_of(defaults), defaults)
         super().__init__(params, defaults)
-        self._ranks = Ranks(options.pop("process_group", None), enclosing_zero())
-        self._parameters, self._live = Parameters(_algorithm_of(defaults), options), LiveState()
+        ranks = Ranks(options.pop("process_group", None), enclosing_zero())
+        self._set_up(defaults, options, ranks)
         with self._editing(self.state), self._ranks.together():
             self._check_edits(self.param_groups, self.state)
-        advance_schedules(self.param_groups, 0)
+        self._schedules.start(self.param_groups)
+        if ranks.partitioned:  # ZeRO loads the options of the run that saved into these groups
+            self._refused_keys = {"max_grad_norm"}
+
+    def _set_up(
+        self, defaults: Mapping[str, Any], options: Mapping[str, Any], ranks: Ranks
+    ) -> None:
+        self._parameters = Parameters(algorithm_of(defaults), options)
+        self._live, self._schedules, self._ranks = LiveState(), Schedules(), ranks
+        self._given_options, self._refused_keys = options, _KEYWORDS
+        self.last_step, self.skipped_steps = None, 0
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Adds the group and reserves its state within the budget, or else changes nothing."""
@@ -83,7 +94,7 @@ class Optimizer(torch.optim.Optimizer):
         except BaseException:
             self.param_groups.pop()
             raise
-        advance_schedules([param_group], 0)
+        self._schedules.start([param_group])
 
     # ---- Stepping ----
 
@@ -104,6 +115,7 @@ class Optimizer(torch.optim.Optimizer):
         with parameters.core.handle.lock:
             try:
                 try:
+                    self._schedules.check(self.param_groups, bool(self.state))
                     self._check_edits(self.param_groups, self.state)
                     chosen, table, _alive = parameters.gradients.describe_all()
                 except Exception as error:
@@ -112,7 +124,7 @@ class Optimizer(torch.optim.Optimizer):
                 self.last_step = info = self._update(chosen, table)
                 if info.applied:
                     self._live.count_step(parameters.core, parameters.slots, chosen, self.state)
-                    advance_schedules(self.param_groups, 1)
+                    self._schedules.advance(self.param_groups, info.grad_norm)
                 else:
                     self.skipped_steps += 1
             except Error:
@@ -196,6 +208,7 @@ class Optimizer(torch.optim.Optimizer):
             chosen, table, _alive = parameters.gradients.describe([index], [gradient])
             steps[index] = self._update(chosen, table)
 
+        self._schedules.check(self.param_groups, bool(self.state))
         try:
             self._check_edits(self.param_groups, self.state)
             try:
@@ -211,7 +224,7 @@ class Optimizer(torch.optim.Optimizer):
         norm = math.hypot(*(step.grad_norm for step in steps.values()))
         self.last_step = StepInfo(norm, len(applied) == len(steps))
         self.skipped_steps += not self.last_step.applied
-        advance_schedules(self.param_groups, 1)
+        self._schedules.advance(self.param_groups, norm)
         tell_schedulers_of_step(self)
 
     def _backward_then_step(self, loss: Tensor) -> None:
@@ -224,7 +237,7 @@ class Optimizer(torch.optim.Optimizer):
             return loss
 
         loss.backward()  # type: ignore[no-untyped-call]
-        self.step(closure)
+        self.step(closure if _has_own_step(self) else None)
         self.zero_grad()
 
     # ---- Following edits of param_groups and state ----
@@ -232,6 +245,9 @@ class Optimizer(torch.optim.Optimizer):
     def _check_edits(self, groups: list[ParamGroup], state: State) -> None:
         """Checks all that was edited, and reserves its memory, until it is kept or undone."""
         parameters = self._parameters
+        for group in groups:
+            if not group.keys().isdisjoint(self._refused_keys):
+                refuse_options(group, self._refused_keys, self._given_options)
         if same := parameters.are_as_before(groups):
             parameters.follow_settings(groups)
             if self._live.is_as_before(state):
@@ -297,13 +313,16 @@ class Optimizer(torch.optim.Optimizer):
 
         torch's own optimizers load `state_dict(state_dtype="float32")`.
         """
+        exact = self._live.exact_entries(self.state)
+        scheduled = any("schedule_step" in g or "schedule" in g for g in self.param_groups)
         if state_dtype is not None:
             choose("state_dtype", state_dtype, CODECS)
-        elif self.state_dtype != "int8" and not has_schedules(self.param_groups):
+        elif self.state_dtype != "int8" and not exact and not scheduled:
             return super().state_dict()
 
         def finish(_: object, packed: StateDict) -> None:
-            pack(packed, self.param_groups, self._parameters.core.algorithm.moments, state_dtype)
+            moments = self._parameters.core.algorithm.moments
+            pack(packed, self.param_groups, exact, moments, state_dtype)
 
         with self.register_state_dict_post_hook(finish, prepend=True):
             return super().state_dict()
@@ -317,7 +336,9 @@ class Optimizer(torch.optim.Optimizer):
         options = dict(self._parameters.options)
         if options.pop("arena", None) is not None:  # a copy cannot live in the same one
             options["budget"] = self.memory.budget
-        return {**super().__getstate__(), "options": options, "skipped_steps": self.skipped_steps}
+        state = {**self.state, **self._live.exact_entries(self.state)}
+        own = {"state": state, "options": options, "skipped_steps": self.skipped_steps}
+        return super().__getstate__() | own
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
         """torch calls this for load_state_dict too, with only the state and the groups."""
@@ -325,30 +346,21 @@ class Optimizer(torch.optim.Optimizer):
         groups: list[ParamGroup] = saved["param_groups"]
         state = defaultdict(dict, {key: unseal(entry) for key, entry in saved["state"].items()})
         if "options" in saved:
-            self._parameters = Parameters(_algorithm_of(saved["defaults"]), saved.pop("options"))
-            self._live, self._ranks = LiveState(), Ranks()
+            self._set_up(saved["defaults"], saved.pop("options"), Ranks())
         else:
             for group, present in zip(groups, self.param_groups, strict=True):
-                self._complete(group, present)
+                complete(group, present, self.defaults)
+                settings_of(self._parameters.algorithm, group)
+                find_position(group, state)
+        for group in groups:
+            for key in _KEYWORDS & group.keys():  # a state dict sets no options
+                del group[key]
         # Like a checkpoint, a state dict opens even if its decay is too strong for a step to take.
         undecayed = [group | {"weight_decay": 0} for group in groups]
         with self._editing(state):
             self._check_edits(undecayed, state)
             super().__setstate__({**saved, "state": state})
-
-    def _complete(self, group: ParamGroup, present: Mapping[str, Any]) -> None:
-        """A group that torch saved lacks our settings, and perhaps its own newer ones."""
-        if (key := "betas" if "betas" in self.defaults else "momentum") not in group:
-            raise InvalidArgument(f"the state dict has no {key!r}; is it another algorithm's?")
-        for key in present.keys() & {*self.defaults, "schedule", "initial_lr"}:
-            group.setdefault(key, present[key])
-        if "betas" in self.defaults:  # torch's AdamW takes Adam's state in the same way
-            group["decoupled_weight_decay"] = True
-        settings_of(self._parameters.algorithm, group)
-
-
-def _algorithm_of(defaults: Mapping[str, Any]) -> str:
-    return "adamw" if "betas" in defaults else "sgd"
+        self._schedules.start(groups)
 
 
 def _has_own_step(optimizer: Optimizer) -> bool:

@@ -96,7 +96,8 @@ class Parameters:
         """Builds a core like the present one, which has no history, and does not hold on to it."""
         core, specs = self.core, {}
         for group in core.handle.groups():
-            settings = settings_of(self.algorithm, core.group(group).settings)
+            settings = core.group(group).settings
+            del settings["initial_lr"], settings["step_count"]
             if "momentum" in settings:  # a buffer outlasts this setting, which each step sets anew
                 settings["momentum"] = 0.5
             specs[group] = Spec(settings, [])

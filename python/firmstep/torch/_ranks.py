@@ -128,6 +128,7 @@ class Ranks:
         """For each value, that of every rank, in the same order on all."""
         rows = torch.tensor([values], dtype=torch.float64, device="cpu")
         for group in self.groups:
+            rows = rows.to(_device_of(group))
             parts = [torch.empty_like(rows) for _ in range(group.size())]
             dist.all_gather(parts, rows, group)
             rows = torch.cat(parts)
@@ -141,6 +142,12 @@ class Ranks:
             dist.all_gather_object(parts, refusals, group)
             refusals = [refusal for part in parts for refusal in part]
         return refusals
+
+
+def _device_of(group: Any) -> str:
+    """The CPU if the group can send from there, which NCCL alone cannot."""
+    devices = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return "cpu" if "cpu" in devices else devices[0]
 
 
 def _on_this_rank(error: Exception) -> Exception:

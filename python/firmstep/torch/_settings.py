@@ -1,8 +1,7 @@
 """Reads hyperparameters from torch's `param_groups`, which anyone may edit at any time."""
 
-from collections.abc import Mapping
-from itertools import repeat
-from operator import contains, itemgetter
+from collections.abc import Mapping, Set
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
@@ -22,14 +21,28 @@ _KEYS = {name: [k for k in one.settings if k != "schedule"] for name, one in ALG
 _ONLY_CHECKED = ("differentiable", "decoupled_weight_decay")
 
 
+def algorithm_of(settings: Mapping[str, Any]) -> str:
+    if "betas" not in settings:
+        return "sgd"
+    return "adamw" if settings.get("decoupled_weight_decay", True) else "adam"
+
+
+def refuse_options(group: ParamGroup, keys: Set[str], options: Mapping[str, Any]) -> None:
+    """A group may only repeat the optimizer's options, as ZeroRedundancyOptimizer's groups do."""
+    for key in keys & group.keys():
+        if group[key] is not options.get(key) and group[key] != options.get(key):
+            raise InvalidArgument(f"{key} belongs to the whole optimizer, not to a parameter group")
+
+
 def settings_of(algorithm: str, group: Mapping[str, Any]) -> dict[str, Any]:
     """The group's hyperparameters as plain values, checked. Other keys are the user's own."""
     if group.get("differentiable"):
         raise InvalidArgument("differentiable=True is not supported: the step runs outside torch")
-    if algorithm == "adamw" and not group.get("decoupled_weight_decay", True):
-        raise InvalidArgument("decoupled_weight_decay=False would be Adam, and this is AdamW")
+    if algorithm != "sgd" and algorithm_of(group) != algorithm:
+        other, this = ALGORITHMS[algorithm_of(group)].title, ALGORITHMS[algorithm].title
+        raise InvalidArgument(f"a group's decoupled_weight_decay makes it {other}; this is {this}")
     schedule_to_c(group.get("schedule"))
-    settings = {key: _plain(key, group[key]) for key in _KEYS[algorithm]}
+    settings = {key: plain(key, group[key]) for key in _KEYS[algorithm]}
     if -_ROUNDING < number("lr", settings["lr"]) < 0:
         settings["lr"] = 0.0
     chosen = ALGORITHMS[algorithm]
@@ -37,9 +50,9 @@ def settings_of(algorithm: str, group: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _plain(key: str, value: Any) -> Any:
+def plain(key: str, value: Any) -> Any:
     if key == "betas" and isinstance(value, tuple | list | Tensor):
-        return tuple(_plain("each of betas", item) for item in value)
+        return tuple(plain("each of betas", item) for item in value)
     if not isinstance(value, Tensor):
         return value
     if value.numel() != 1:
@@ -48,8 +61,8 @@ def _plain(key: str, value: Any) -> Any:
 
 
 def outline_of(group: ParamGroup) -> object:
-    """What `GroupSettings` cannot follow: new keys or parameters, and a change in the moments."""
-    return len(group), len(group["params"]), not group.get("amsgrad"), not group.get("momentum")
+    """What `GroupSettings` cannot follow: a change in the parameters or in their moments."""
+    return len(group["params"]), not group.get("amsgrad"), not group.get("momentum")
 
 
 class GroupSettings:
@@ -69,27 +82,15 @@ class GroupSettings:
         if only_the_rate:
             if type(lr := group["lr"]) is float and lr == self._last_lr:
                 return
-            if type(lr := _plain("lr", lr)) is float and lr >= 0:  # a scheduler's everyday edit
+            if type(lr := plain("lr", lr)) is float and lr >= 0:  # a scheduler's everyday edit
                 self._last_lr = None
                 for target in self._targets:
                     core.handle.call(lib.fstep_set_lr, target, lr)
                 self._last_lr = lr
                 return
         settings = settings_of(self._algorithm, group)
+        peak = plain("lr", group.get("initial_lr", settings["lr"]))  # which bounds SGD's momentum
         self._last_others = None
         for target in self._targets:
-            core.group(target).update(**settings)
+            core.group(target).update(**settings, initial_lr=peak)
         self._last_lr, self._last_others = settings["lr"], self._others(group | settings)
-
-
-def has_schedules(groups: list[ParamGroup]) -> bool:
-    return any(map(contains, groups, repeat("schedule")))
-
-
-def advance_schedules(groups: list[ParamGroup], steps: int) -> None:
-    """Moves each group's `schedule`, if it has one, and sets the rate of its next step."""
-    for group in groups:
-        if (schedule := group.get("schedule")) is not None:
-            initial_lr = group.setdefault("initial_lr", _plain("lr", group["lr"]))
-            group["schedule_step"] = group.get("schedule_step", 0) + steps
-            group["lr"] = schedule.lr_at(group["schedule_step"], initial_lr)

@@ -4,9 +4,7 @@ Loading a state dict is one way to put something there. Wrappers and users also 
 delete them and edit them in place, and all of that must mean what it means in torch.
 """
 
-import weakref
 from collections.abc import Iterable, MutableMapping
-from functools import cached_property
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -15,94 +13,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._base.arguments import step_count
-from .._base.errors import InvalidArgument
-from .._base.tensors import Array
 from ._core import Core, Slot
 from ._internals import local
-from ._moments import Int8Entry, moments_of
 from ._tensors import addresses
+from ._views import FLOAT32_LIMIT, Views
 
 State = MutableMapping[Tensor, Any]
 
-_ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
 _ONE = np.ones((), np.float32)  # adds in half the time of a plain 1
-
-
-class Views:
-    """The tensors over one parameter's state in the core, which its entry shows."""
-
-    def __init__(self, core: Core, slot: Slot) -> None:
-        self.core, self.slot = core, slot
-        self.moments = moments_of(slot.parameter, core.algorithm.moments)
-        self.tensors: dict[str, Tensor] = {}
-        self._addresses: dict[str, int] = {}  # whoever holds a tensor can move it
-
-    @cached_property
-    def _memory(self) -> list[Array]:
-        return self.core.moments(self.slot)
-
-    def is_live(self, key: str, tensor: Tensor | None) -> bool:
-        handed_out = tensor is not None and tensor is self.tensors.get(key)
-        return handed_out and local(tensor).data_ptr() == self._addresses[key]
-
-    def load(self, step: int, sources: dict[str, Tensor]) -> None:
-        """A moment without a source becomes zero."""
-        for moment, memory in zip(self.moments, self._memory, strict=False):
-            if not self.is_live(moment.key, source := sources.get(moment.key)):
-                self.release(moment.key)
-                if source is None:
-                    memory[...] = 0
-                else:
-                    self._keep(moment.key, moment.store(source, memory, self.core.state_dtype))
-        self.core.set_history(self.slot, step, bool(sources and self._memory))
-
-    def release(self, key: str) -> None:
-        """Whoever still holds the view, as an earlier state dict does, is left with a copy."""
-        if key in self.tensors:
-            reference = weakref.ref(local(self.tensors.pop(key)))
-            if (held := reference()) is not None:
-                held.data = held.clone()
-
-    def show(self, entry: dict[str, Any], count: Array) -> dict[str, Any]:
-        """Puts the views in the place of the entry's moments, and leaves the user's own keys."""
-        state_dtype, shown = self.core.state_dtype, {}
-        if state_dtype == "int8":
-            entry = entry if isinstance(entry, Int8Entry) else Int8Entry(entry)
-            entry.moments = self.moments
-        # torch's SGD counts no steps. Ours must for small state, whose rounding depends on them.
-        if "betas" in self.core.algorithm.settings or state_dtype != "float32":
-            shown["step"] = self._counter(entry.get("step"), count)
-        for moment, memory in zip(self.moments, self._memory, strict=False):
-            if moment.key not in self.tensors:
-                self._keep(moment.key, moment.wrap(memory, state_dtype))
-            shown[moment.key_for(state_dtype)] = self.tensors[moment.key]
-        entry.update(shown)  # first and at once, so that an interrupt leaves a whole entry
-        if len(entry) > len(shown):
-            for key in {key for moment in self.moments for key in moment.all_keys} - shown.keys():
-                entry.pop(key, None)
-        return entry
-
-    def _counter(self, present: object, count: Array) -> Tensor:
-        counter = torch.from_numpy(count)
-        if isinstance(present, Tensor) and present is self.tensors.get("step"):
-            present.data, counter = counter, present  # so that it goes on counting
-        self._keep("step", counter)
-        return counter
-
-    def _keep(self, key: str, tensor: Tensor) -> None:
-        self._addresses[key], self.tensors[key] = local(tensor).data_ptr(), tensor
+_STOPPED = np.float32(FLOAT32_LIMIT).tobytes()
 
 
 class LiveState:
     """Following an edit has two halves: `check` may refuse it, and then `take` cannot fail."""
 
     def __init__(self) -> None:
-        #: By index, the checked step count and moments of each entry that is yet to be taken.
-        self.pending: dict[int, tuple[int, dict[str, Tensor]]] | None = None
-        self._views: dict[Slot, Views] = {}  # of the parameters that have history
+        #: By index, the views, step count and moments of each entry that is yet to be taken.
+        self.pending: dict[int, tuple[Views, int, dict[str, Tensor]]] | None = None
+        self._views: dict[int, Views] = {}  # by the id of each parameter that has history
         self._counts = np.zeros(0, np.float32)  # each "step" tensor is a cell of this
-        self._unshown: set[int] = set()  # the indices whose entries have yet to appear
+        self._to_show: set[int] = set()  # indices whose entries are yet to appear, or are shared
         self._seen: State | None = None
 
     @property
@@ -112,6 +42,7 @@ class LiveState:
     def is_as_before(self, state: State) -> bool:
         return (
             state is self._seen
+            and not self._is_shared  # for then another process may have stepped
             and all(map(is_, chain.from_iterable(self._contents), self._seen_contents))
             and addresses(self._watched) == self._seen_addresses
             and self._counts.tobytes() == self._seen_counts
@@ -125,35 +56,38 @@ class LiveState:
         self._watched = [local(t) for views in self._views.values() for t in views.tensors.values()]
         self._seen_addresses = addresses(self._watched)
         self._seen_counts = self._counts.tobytes()
+        self._is_shared = any(views.shared for views in self._views.values())
         self._seen = state
 
     # ---- From torch to the core ----
 
     def check(self, core: Core, slots: list[Slot], state: State) -> None:
         """Checks the entries, and reserves their memory."""
-        self._seen, self._contents, self._seen_contents, self._watched = None, [], [], []
-        pending = {
-            index: _read(self._views_of(core, slot), entry or {})
-            for index, slot in enumerate(slots)
-            if (entry := state.get(slot.parameter)) or slot in self._views
-        }
-        core.reserve([slots[index] for index, (_, sources) in pending.items() if sources])
+        # torch.distributed.checkpoint reads into the live tensors, and then loads those.
+        loading, self._seen = state is not self._seen, None
+        self._contents, self._seen_contents, self._watched = [], [], []
+        pending = {}
+        for index, slot in enumerate(slots):
+            if (entry := state.get(slot.parameter)) or id(slot.parameter) in self._views:
+                views = self._views_of(core, slot)
+                pending[index] = views, *views.read(entry or {}, check_live=loading)
+        core.reserve([slots[index] for index, (*_, sources) in pending.items() if sources])
         self.pending = pending
 
     @torch.inference_mode(False)  # the tensors outlive this step
     def take(self, core: Core, slots: list[Slot], state: State) -> None:
-        self._counts = np.zeros(len(slots), np.float32)
+        # Small state needs the exact count to resume with the same bits, however it is saved.
+        self._counts = np.zeros(len(slots), "float32" if core.state_dtype == "float32" else float)
         stateful = set(filter(core.moment_count, core.handle.groups()))
-        self._unshown = {index for index, slot in enumerate(slots) if slot.group in stateful}
-        for index, (step, sources) in (self.pending or {}).items():
-            views = self._views[slots[index]] = self._views_of(core, slots[index])
-            views.load(step, sources)
+        self._to_show = {index for index, slot in enumerate(slots) if slot.group in stateful}
+        for index, (views, step, sources) in (self.pending or {}).items():
+            self._views[id(slots[index].parameter)] = views
+            views.load(core, slots[index], step, sources)
             self._show(views, index, state)
-            sources.clear()  # or an old core's views would count as still held
-        for slot, views in list(self._views.items()):
-            if views.core is not core:
-                for key in list(self._views.pop(slot).tensors):
-                    views.release(key)
+        for key, views in list(self._views.items()):
+            if views.core is not core:  # its parameter is frozen or gone, and so is its core
+                for moment in list(self._views.pop(key).tensors):
+                    views.release(moment)
         self._remember(state)
         self.pending = None
 
@@ -168,7 +102,7 @@ class LiveState:
         else:
             self._counts[stepped] += 1
         self._seen_counts = self._counts.tobytes()
-        if self._unshown and (new := self._unshown.intersection(stepped)):
+        if self._to_show and (new := self._to_show.intersection(stepped)):
             self.show(core, slots, sorted(new), state)
 
     @torch.inference_mode(False)
@@ -178,41 +112,26 @@ class LiveState:
         self._remember(state)
 
     def _views_of(self, core: Core, slot: Slot) -> Views:
-        return self._views.get(slot) or Views(core, slot)
+        return self._views.get(id(slot.parameter)) or Views(core, slot)
 
     def _show(self, views: Views, index: int, state: State) -> None:
-        slot, info = views.slot, views.core.inspect(views.slot)
-        if info.warm:
-            self._views[slot], self._counts[index] = views, info.step
-            entry = state.get(slot.parameter) or {}
-            state[slot.parameter] = views.show(entry, self._counts[index, ...])
-            self._unshown.discard(index)
-        else:
-            self._views.pop(slot, None)
+        parameter, info = views.slot.parameter, views.core.inspect(views.slot)
+        if not info.warm:
+            self._views.pop(id(parameter), None)
+            return
+        self._views[id(parameter)] = views
+        limit = FLOAT32_LIMIT if self._counts.dtype == np.float32 else info.step
+        self._counts[index] = min(info.step, limit)
+        state[parameter] = views.show(state.get(parameter) or {}, self._counts[index, ...])
+        if not views.shared:
+            self._to_show.discard(index)
 
-
-def _read(views: Views, entry: Any) -> tuple[int, dict[str, Tensor]]:
-    """The entry's step count and moments, checked."""
-    core, name, sources = views.core, views.slot.name, {}
-    if not isinstance(entry, dict):
-        raise InvalidArgument(f"the state of parameter {name!r} must be a dict")
-    for moment in views.moments:
-        if (source := moment.find(entry)) is None:
-            continue
-        if not views.is_live(moment.key, source):
-            moment.check(source, name)
-            if core.holds(local(source).data_ptr()):  # which may be overwritten before its turn
-                source = source.clone()
-        sources[moment.key] = source
-    if "betas" not in core.algorithm.settings:
-        if not sources and ("exp_avg" in entry or "exp_avg_int8" in entry):
-            raise InvalidArgument(f"the state of parameter {name!r} is Adam's, not SGD's")
-    elif sources or not entry.keys().isdisjoint(_ADAM_KEYS):
-        for key in _ADAM_KEYS:
-            if key not in (entry if key == "step" else sources):
-                raise InvalidArgument(f"the state of parameter {name!r} lacks {key!r}")
-    count = entry.get("step", 0) if sources else 0
-    step = step_count(count.item() if isinstance(count, Tensor) and count.numel() == 1 else count)
-    if step >= 2**24 and views.tensors:  # where a float32 stops counting, and the core does not
-        step = max(step, core.inspect(views.slot).step)
-    return step, sources
+    def exact_entries(self, state: State) -> dict[Tensor, dict[str, Any]]:
+        """For saving: copies of the entries whose "step" has stopped, with the true count."""
+        exact = {}
+        for views in self._views.values() if _STOPPED in self._counts.tobytes() else ():
+            entry = state.get(views.slot.parameter)
+            if entry and (count := views.count(entry)) > FLOAT32_LIMIT:
+                step = torch.tensor(count, dtype=torch.float64, device="cpu")
+                exact[views.slot.parameter] = {**entry, "step": step}
+        return exact

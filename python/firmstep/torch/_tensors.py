@@ -27,16 +27,6 @@ def addresses(tensors: list[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
-def sharded_like(parameter: Any, part: Tensor) -> Tensor:
-    """The inverse of `local`, for a tensor of the parameter's shape."""
-    if not is_sharded(parameter):
-        return part
-    from torch.distributed.tensor import DTensor
-
-    placing = parameter.device_mesh, parameter.placements
-    return DTensor.from_local(part, *placing, shape=parameter.shape, stride=parameter.stride())
-
-
 def is_placed_like(parameter: Any, tensor: Any) -> bool:
     """Whether the local parts of the two hold the same elements."""
     placing = attrgetter("device_mesh", "placements")
@@ -69,7 +59,10 @@ def _fault(tensor: Tensor) -> str | None:
     if tensor.layout != torch.strided or tensor.is_nested:
         return f"is {'nested' if tensor.is_nested else tensor.layout}; it must be dense"
     if tensor.dtype != torch.float32:
-        return f"is {tensor.dtype}; convert it to torch.float32, or freeze the parameter"
+        return (
+            f"is {tensor.dtype}; convert the model with .float(), load it with "
+            "from_pretrained(..., dtype=torch.float32), or freeze the parameter"
+        )
     if tensor.numel() and not tensor.untyped_storage().nbytes():  # as FSDP does between uses
         return "has had its storage freed"
     return None
