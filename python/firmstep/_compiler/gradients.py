@@ -68,7 +68,9 @@ def _kind(term: Node) -> Hashable:
         return Assemble
     inner = term.inputs[0] if isinstance(term.op, View) else term
     small = all(elements(x.shape) <= _SMALL for x in inner.inputs)
-    if small and isinstance(inner.op, Reduce if inner is not term else (Product, Reduce)):
+    is_sum = isinstance(inner.op, Reduce) and inner.op.mode == "sum"
+    is_product = isinstance(term.op, Product) and len(term.inputs) == 2
+    if small and (is_sum or is_product):
         return term.op, inner.op, tuple(x.shape for x in inner.inputs)
     return object()
 
@@ -78,14 +80,17 @@ def _joined(terms: Sequence[Node]) -> Node:
     first = terms[0]
     if isinstance(first.op, Assemble):
         pieces = [p for t in terms for p in zip(t.op.views, t.inputs, strict=True)]  # type: ignore[attr-defined]
-        return assemble(first.shape, pieces)
+        return assemble(first.shape, sorted(pieces, key=lambda piece: piece[0].starts))
     if len(terms) < 4:
         return reduce(add, terms)
     if isinstance(first.op, View):
         return Node(first.op, (_joined([term.inputs[0] for term in terms]),), first.shape)
-    stacks = [stack(operands, 0) for operands in zip(*(t.inputs for t in terms), strict=True)]
+    # In the order of the forward pass and behind the batch, a stack often exists already.
+    axis = min(1, *(x.rank for x in first.inputs))
+    stacks = [stack(uses[::-1], axis) for uses in zip(*(t.inputs for t in terms), strict=True)]
     if isinstance(first.op, Product):
-        a, b = stacks
-        return einsum(["use", *first.op.a], a, ["use", *first.op.b], b, range(first.rank))
-    axes = [0, *(axis + 1 for axis in first.op.axes)]  # type: ignore[attr-defined]
+        a, b = ([*labels[:axis], "use", *labels[axis:]] for labels in (first.op.a, first.op.b))
+        return einsum(a, stacks[0], b, stacks[1], range(first.rank))
+    assert isinstance(first.op, Reduce)
+    axes = [axis, *(other + (other >= axis) for other in first.op.axes)]
     return reshape(sum_over(stacks[0], axes), first.shape)

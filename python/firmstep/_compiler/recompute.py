@@ -46,19 +46,21 @@ class Passes:
         return buffer.size < _TINY and bool(sources) and self.fixed.issuperset(sources)
 
     def _cheap_values(self) -> set[Buffer]:
-        """Elementwise functions of one saved value, such as a normalised and rectified one.
-        They are quicker to compute again than to fetch from a far cache, so no plan keeps them."""
+        """Elementwise functions of saved values, such as a normalised and rectified one.
+        They are quicker to compute again than to fetch from a far cache, so no plan keeps them.
+        One that is made by way of others may need only one saved value, lest chains grow long."""
         saved, cheap = set(self.saved), set[Buffer]()
-        for buffer in (buffer for buffer in self.saved if buffer.size >= _TINY):
-            roots, waiting, seen = 0, [buffer], {buffer}
+        for buffer in (buffer for buffer in self.saved if buffer.size >= _TINY // 8):
+            roots, waiting, seen, direct = 0, [buffer], {buffer}, True
             while waiting and len(seen) < 16 and self._is_elementwise(waiting[-1]):
                 for source in dict.fromkeys(self.sources(waiting.pop())):
                     stays = source in self.fixed or (source in saved and source not in cheap)
                     if source not in seen and not stays:
                         waiting.append(source)
+                        direct = False
                     roots += source not in seen and stays and 4 * source.size > buffer.size
                     seen.add(source)
-            if not waiting and roots <= 1:
+            if not waiting and (direct or roots <= 1):
                 cheap.add(buffer)
         return cheap
 

@@ -169,6 +169,7 @@ class _Draft:
         self.seen: list[Step] = []
         self.taken: dict[Member, Step] = {}
         self._first, self._in_turn = first, slicing is not Slicing.INDEPENDENT
+        self._summed: set[Buffer] = set()
         self._inside, self._put_off = _Uses(), _Uses()
 
     def merit(self) -> float:
@@ -227,16 +228,21 @@ class _Draft:
     def _keeps_slices_apart(self, member: Member) -> bool:
         """Whatever the stage writes, each slice must meet only its own part of it."""
         written = {access.buffer for access in member.step.writes}
+        # The sums for different parts of one gradient never meet.
+        parts = written & self._summed if member.ordered and member.step.kernel != "scatter" else ()
         return all(
             share is not None and self.stage.shares[buffer] == share
             for buffer, share in _shares(member.step, member.split or 0, self.stage.extent)
-            if buffer in self.stage.shares and (buffer in written or buffer in self._inside.written)
+            if buffer in self.stage.shares and buffer not in parts
+            if buffer in written or buffer in self._inside.written
         )
 
     def _add(self, member: Member) -> None:
         shares = self.stage.shares
         for buffer, share in _shares(member.step, member.split or 0, self.stage.extent):
             shares[buffer] = share if shares.get(buffer, share) == share else None
+        if member.ordered:
+            self._summed.update(access.buffer for access in member.step.writes)
         self.stage.members.append(member)
         self._inside.add(member.step)
 

@@ -24,36 +24,53 @@ class Cell:
     hidden_bias: Node | None = None
     projection: Node | None = None
 
-    def project_input(self, x: Node) -> Node:
-        """Both biases are added here, for all steps at once, unless a GRU's gate must scale one."""
-        bias = self.input_bias
-        if self.hidden_bias and self.kind != "gru":
-            bias = self.hidden_bias + (bias or 0)
-        return linear(x, self.input_weight, bias)
+    def project_input(self, x: Node) -> tuple[Node, ...]:
+        """For all steps at once. It adds both biases, but for that which a GRU's gate scales."""
+        bias = self.hidden_bias + (self.input_bias or 0) if self.hidden_bias else self.input_bias
+        if self.kind != "gru":
+            return (linear(x, self.input_weight, bias),)
+        gates = linear(x, _gate_rows(self.input_weight), bias and _gate_rows(bias))
+        own_bias = self.input_bias and _candidate_rows(self.input_bias)
+        return gates, linear(x, _candidate_rows(self.input_weight), own_bias)
 
-    def step(self, projected: Node, hidden: Hidden) -> Hidden:
+    def step(self, projected: Sequence[Node], hidden: Hidden) -> Hidden:
+        # Sums are taken whole, and only then cut into gates, so both terms share one gradient.
         if self.kind == "gru":
-            x_reset, x_keep, x_new = _gates(projected, 3)
-            reset, keep, new = _gates(linear(hidden[0], self.hidden_weight, self.hidden_bias), 3)
-            new = tanh(sigmoid(x_reset + reset) * new + x_new)
-            return (sigmoid(x_keep + keep) * (hidden[0] - new) + new,)
-        recurrent = linear(hidden[0], self.hidden_weight)
+            reset, keep = self.gru_gates(projected[0], hidden[0])
+            new = tanh(reset * self.gru_candidate(hidden[0]) + projected[1])
+            return (keep * (hidden[0] - new) + new,)
+        total = projected[0] + linear(hidden[0], self.hidden_weight)
         if self.kind != "lstm":
-            return ((tanh if self.kind == "tanh" else relu)(projected + recurrent),)
-        pairs = zip(_gates(projected, 4), _gates(recurrent, 4), strict=True)
-        admit, keep, new, show = (a + b for a, b in pairs)
+            return ((tanh if self.kind == "tanh" else relu)(total),)
+        admit, keep, new, show = _gates(total, 4)
         cell = sigmoid(keep) * hidden[1] + sigmoid(admit) * tanh(new)
         output = sigmoid(show) * tanh(cell)
         return linear(output, self.projection) if self.projection else output, cell
+
+    def gru_gates(self, projected: Node, state: Node) -> list[Node]:
+        return _gates(sigmoid(projected + linear(state, _gate_rows(self.hidden_weight))), 2)
+
+    def gru_candidate(self, state: Node) -> Node:
+        bias = self.hidden_bias and _candidate_rows(self.hidden_bias)
+        return linear(state, _candidate_rows(self.hidden_weight), bias)
 
     def run(self, x: Node, time: int, hidden: Hidden, backwards: bool) -> tuple[Node, Hidden]:
         """The outputs of all steps along the axis `time`, and what the last step leaves."""
         projected, order = self.project_input(x), -1 if backwards else 1
         outputs = []
         for moment in range(most(x.shape[time]))[::order]:
-            hidden = self.step(select(projected, time, moment), hidden)
+            hidden = self.step([select(part, time, moment) for part in projected], hidden)
             outputs.append(hidden[0])
         return stack(outputs[::order], time), hidden
+
+
+def _gate_rows(x: Node) -> Node:
+    """Of a GRU's weight or bias: those of its two gates, which its candidate's follow."""
+    return narrow(x, 0, 0, most(x.shape[0]) // 3 * 2)
+
+
+def _candidate_rows(x: Node) -> Node:
+    return narrow(x, 0, most(x.shape[0]) // 3 * 2, most(x.shape[0]) // 3)
 
 
 def _gates(x: Node, count: int) -> list[Node]:

@@ -1,14 +1,13 @@
 """LSTM, GRU and RNN."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...graph import Node
 from ...layers.indexing import known
 from ...layers.recurrent import Cell, Hidden
-from ...primitives.elementwise import sigmoid, tanh
+from ...primitives.elementwise import tanh
 from ...primitives.movement import concatenate, filled, narrow, select, stack
-from ...primitives.product import linear
 from ...shapes import most
 from .table import operator, require
 
@@ -20,16 +19,10 @@ _ACTIVATIONS = {"lstm": ["Sigmoid", "Tanh", "Tanh"], "gru": ["Sigmoid", "Tanh"]}
 class _EarlyReset(Cell):
     """ONNX's default GRU resets its state before the product, where torch's does so after."""
 
-    def step(self, projected: Node, hidden: Hidden) -> Hidden:
-        (state,), width = hidden, most(hidden[0].shape[-1])
-
-        def gate(number: int, x: Node) -> Node:
-            bias = self.hidden_bias and narrow(self.hidden_bias, 0, number * width, width)
-            own = linear(x, narrow(self.hidden_weight, 0, number * width, width), bias)
-            return narrow(projected, -1, number * width, width) + own
-
-        new = tanh(gate(2, sigmoid(gate(0, state)) * state))
-        return (sigmoid(gate(1, state)) * (state - new) + new,)
+    def step(self, projected: Sequence[Node], hidden: Hidden) -> Hidden:
+        reset, keep = self.gru_gates(projected[0], hidden[0])
+        new = tanh(self.gru_candidate(reset * hidden[0]) + projected[1])
+        return (keep * (hidden[0] - new) + new,)
 
 
 def _weights(kind: str, w: Node, r: Node, biases: Node | None, side: int) -> list[Node]:
