@@ -22,6 +22,9 @@ C_PROGRAMS = [
 ]
 INSTRUMENT = ["-fprofile-instr-generate", "-fcoverage-mapping"]
 
+ONLY_IN_FIRMWARE = (
+    "FSTEP_NOT_LINKED"  # a full build lacks no kernel; tests/targets makes this error
+)
 HEADER = (ROOT / "runtime/include/firmstep.h").read_text()
 REASONS = re.findall(r"FSTEP_\w+", HEADER.split("enum fstep_reason")[1].split("}")[0])
 MAKES_ERROR = re.compile(
@@ -50,7 +53,7 @@ def untaken_errors(file):
     for number, line in enumerate(path.read_text().splitlines(), 1):
         for place in MAKES_ERROR.finditer(line):
             at = bisect.bisect(segments, [number, place.end()]) - 1
-            if segments[at][2] == 0:
+            if segments[at][2] == 0 and ONLY_IN_FIRMWARE not in line:
                 yield f"{path.name}:{number}: {line.strip()}"
 
 

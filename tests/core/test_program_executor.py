@@ -239,3 +239,26 @@ def test_the_c_api_refuses_bad_pointers_and_rows():
     assert reason(lib.fstep_train, made[0], null, batch, 8, out, null) == lib.FSTEP_NULL_ARGUMENT
     image.header.routines[lib.FSTEP_PREDICTION].code.size = 0
     assert reason(lib.fstep_predict, made[0], batch, 8, out) == lib.FSTEP_NO_ROUTINE
+
+
+def test_the_c_api_of_trainers_and_stores_refuses_what_is_missing_or_foreign():
+    program, error, null = firmstep.load_program(PATHS[0]), ffi.new("fstep_error *"), ffi.NULL
+    session = program.session()
+    engine, optimizer = session.module.cdata, session.optimizer.handle
+    hyper = lib.fstep_get_hyper(optimizer.groups()[0])
+    made = ffi.new("fstep_engine **"), ffi.new("fstep_optimizer **")
+    good = [program.image.header, optimizer.config, hyper, null, 0, *made]
+    calls = [
+        *((lib.fstep_create_trainer, *good[:i], null, *good[i + 1 :]) for i in (0, 1, 2, 5, 6)),
+        (lib.fstep_flush, null, optimizer.cdata, null),
+        (lib.fstep_save_engine, null, optimizer.cdata, null, 0, null),
+        (lib.fstep_load_engine, null, optimizer.cdata, null, 0, null),
+    ]
+    for function, *arguments in calls:
+        assert function(*arguments, error) and error.reason == lib.FSTEP_NULL_ARGUMENT
+
+    other, batch = firmstep.load_program(PATHS[1]).session(), [ffi.new("int64_t[]", 999)] * 3
+    assert lib.fstep_accumulate(
+        engine, other.optimizer.handle.cdata, batch, 8, ffi.new("float *"), error
+    )
+    assert error.reason == lib.FSTEP_OUTSIDE_SUM

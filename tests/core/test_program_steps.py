@@ -179,6 +179,18 @@ def test_a_step_that_only_the_optimizer_refuses_leaves_the_buffers_alone():
         session.train_step(*tagger_data(8))
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_an_infinite_gradient_behind_a_finite_loss_is_named(accumulate):
+    session = trained(accumulate=accumulate)
+    weights = session.module.parameters
+    for name in ("words.weight", "norm.weight", "norm.bias", "last_norm.bias"):
+        weights[name][...] = 0
+    for name in ("last_norm.weight", "head.weight"):
+        weights[name][...] *= 1e25
+    with refused(session, NonFiniteGradient, r"gradient.*'\w+\.weight'"):
+        session.train_step(*tagger_data(8))
+
+
 def test_forward_backward_moves_the_buffers_only_if_all_is_finite():
     session = trained()
     before = snapshot(session)

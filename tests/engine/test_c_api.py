@@ -153,6 +153,7 @@ def test_half_loaded_weights_never_predict(create):
             break
         outcomes.add(reason := engine.predict(BATCHES[0][0]))
         assert reason == lib.FSTEP_HALF_LOADED or engine.state() == first
+        assert not reason or engine.save(Flash()) == lib.FSTEP_HALF_LOADED
         flash.reads_left = float("inf")
         assert engine.load(flash) == engine.predict(BATCHES[0][0]) == 0 and engine.state() == saved
     assert outcomes == {0, lib.FSTEP_HALF_LOADED}
