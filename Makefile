@@ -11,6 +11,7 @@ BENCHMARKS := numpy_step c_api everything_else small_state
 BENCHMARKS += torch_step torch_state torch_training
 BENCHMARKS += executorch_step session_overhead command_line
 BENCHMARKS += checkpoint
+BENCHMARKS += engine_step engine_budget language_model
 
 .PHONY: demo test test-all test-ort lint bench firmware clean
 

@@ -31,11 +31,13 @@ UNTUNED: dict[str, Shapes] = {
 #: The backend that this process times, which `on_each_backend` chooses.
 BACKEND = os.environ.get("BENCHMARK_BACKEND")
 
-# Holds torch and its matrix libraries to AVX2 too. They read these once, hence a process a backend.
+# Holds torch, its matrix libraries and JAX to AVX2 too; ONNX Runtime has no such setting. They read
+# these once, hence a process a backend.
 _ONLY_AVX2 = {
     "ATEN_CPU_CAPABILITY": "avx2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
 
 _SETTLE = 0.02  # seconds for the last contender's spinning threads to go to sleep
@@ -87,6 +89,13 @@ def ratio(peer: float, ours: float, target: float | None = None) -> str:
         "" if target is None else f" ({target:g}x{'' if peer / ours >= target else ' MISSED'})"
     )
     return f"{peer / ours:.2f}x{verdict}"
+
+
+def at_most(value: float, target: float | None, spec: str, unit: str = "") -> str:
+    """A figure beside the most that it should be, if there is such a target."""
+    if target is None:
+        return f"{value:{spec}}{unit}"
+    return f"{value:{spec}}{unit} ({target:{spec}}{unit}{'' if value <= target else ' MISSED'})"
 
 
 def int8_targets(weights: int) -> dict[str, float]:
