@@ -159,7 +159,7 @@ class Image:
         for section in sections + [routine.code for routine in header.routines]:
             section.offset += growth if section.offset > old.offset else 0
         header.notes.size, header.size = len(notes), header.size + growth
-        parts = [
+        parts: list[Any] = [
             self.data[ffi.sizeof("fstep_program") : old.offset].data,
             notes.ljust(old.size + growth, b"\0"),
             self.data[old.offset + old.size : first].data,
