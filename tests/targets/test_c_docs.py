@@ -1,14 +1,15 @@
 import re
+import sys
 from pathlib import Path
 
-from cross import CORE, CORTEX_M4F, HOST, ON_BOARD, ROOT, SMALL
+from cross import CORE, CORTEX_M4F, HOST, ON_BOARD, ROOT, SMALL, call
 from firmware import API, functions_in
 
-from support.pages import run_samples, samples
+from support.pages import samples
 
 
 def test_the_manuals_first_program_trains_on_a_cortex_m4f(tmp_path):
-    run_samples(ROOT / "docs/firmware.md", tmp_path)
+    call(sys.executable, "-c", samples(ROOT / "docs/firmware.md")[0], cwd=tmp_path)
     program, _ = samples(ROOT / "docs/firmware.md", "c")
     (tmp_path / "main.c").write_text(program)
     sources = tmp_path / "main.c", *(tmp_path / "motion/src").rglob("*.c")

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from cross import AARCH64, CORTEX_M3, CORTEX_M4F, HOST, SMALL, call
 from firmware_training import Device
@@ -11,6 +12,7 @@ from torch import nn
 
 import firmstep
 from engine.device import batches, program
+from firmstep.cli import main
 
 SCHEDULE = firmstep.CosineSchedule(warmup_steps=1, total_steps=9)
 X = np.ones((2, 3), np.float32)
@@ -54,6 +56,35 @@ def test_cmake_builds_it_for_cpp_and_a_program_that_needs_more_is_refused(tmp_pa
     assert output == f"{name}.weight\nneeds a kernel that this build leaves out\n"
     symbols = call("nm", tmp_path / "build/user")
     assert " product" in symbols and not re.search("pick|scatter|noise|exp_tile", symbols)
+
+
+def test_one_command_takes_an_onnx_model_to_firmware_and_a_dump_takes_it_back(tmp_path):
+    weight = onnx.numpy_helper.from_array(np.eye(3, dtype=np.float32), "w")
+    x, y = (
+        onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, ["rows", 3]) for n in "xy"
+    )
+    graph = onnx.helper.make_graph(
+        [onnx.helper.make_node("MatMul", ["x", "w"], ["y"])], "g", [x], [y], [weight]
+    )
+    source, opset = tmp_path / "m.onnx", onnx.helper.make_opsetid("", 17)
+    onnx.save(onnx.helper.make_model(graph, opset_imports=[opset]), source)
+    options = "--loss", "mse", "--batch-size", "2", "--c-folder", str(tmp_path / "folder")
+    assert main(["compile", str(source), *options]) == 0
+
+    loaded = firmstep.load_program(tmp_path / "m.fprog")
+    device = Device(loaded, tmp_path)
+    for name in ("src/firmstep_model.c", "include/firmstep_model.h"):
+        assert (tmp_path / "folder" / name).read_text() == (device.model / name).read_text()
+    device.train(HOST, [[X, 2 * X]])
+    session = loaded.session()
+    session.optimizer.load(tmp_path / "store.bin")
+    session.module.save(tmp_path / "trained.onnx", source=source)
+    (trained,) = map(
+        onnx.numpy_helper.to_array, onnx.load(tmp_path / "trained.onnx").graph.initializer
+    )
+    np.testing.assert_allclose(
+        trained, np.eye(3) * (1 - 1e-5) + 1e-3, rtol=1e-6
+    )  # AdamW's first step
 
 
 def test_writing_it_again_replaces_only_its_own_files(tmp_path):
