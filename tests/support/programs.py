@@ -55,8 +55,8 @@ def refused(session, kind, match):
 class Draft:
     """A program's bytes, with its structures open to change."""
 
-    def __init__(self, name="tagger"):
-        self.data = bytearray((FOLDER / f"{name}.fprog").read_bytes())
+    def __init__(self, name="tagger", data=None):
+        self.data = bytearray((FOLDER / f"{name}.fprog").read_bytes() if data is None else data)
         self.header = self.at("fstep_program", 0)
 
     def at(self, kind, offset):

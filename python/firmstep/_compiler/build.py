@@ -59,7 +59,7 @@ def build(
             limit = layouts[0].size // 4
         layouts.append(scheduler.schedule(limit))
         # The routines take turns in one memory, so the others may use all that training does.
-        limit = max(limit or 0, layouts[-1].size)
+        limit = max(layout.size for layout in layouts)
 
     facts = report(model, tensors, layouts[0])
     required = fixed_bytes + 4 * max(layout.size for layout in layouts)

@@ -81,10 +81,12 @@ class Writer:
         self._table = b"".join(self._tensor(tensor, routines[0].layout) for tensor in tensors)
         self._code = [self._routine(routine.layout) for routine in routines]
         self._routines = routines
+        noise_count = tensors[-1].buffer
+        assert noise_count
         self._facts = {
             "most_rows": rows,
             "input_count": sum(tensor.role == "input" for tensor in tensors),
-            "noise_count": self._state.offsets[tensors[-1].buffer],  # type: ignore[index]
+            "noise_count": self._state.offsets[noise_count],
         }
 
     def finish(self, notes: Mapping[str, Any]) -> "np.ndarray[Any, np.dtype[np.uint8]]":

@@ -37,8 +37,13 @@ def quantise(graph: Graph) -> dict[str, Node]:
         if isinstance(op, Convolution) and not op.transposed and _is_large_weight(inputs[1]):
             inputs[1], scale = split(inputs[1], 0)
             return _scaled(node, inputs, reshape(scale, scale.shape[:-1]))
-        if isinstance(op, Take) and isinstance(seen := inputs[0].op, View):
-            table, axis = inputs[0].inputs[0], seen.axes[op.axis]
+        if isinstance(op, Take):
+            source = inputs[0]
+            if not isinstance(source.op, View):
+                source = permute(source, range(source.rank))
+            seen = source.op
+            assert isinstance(seen, View)
+            table, axis = source.inputs[0], seen.axes[op.axis]
             if _is_large_weight(table) and axis:
                 codes, scale = split(table, axis[0])
                 others = [a for a in range(node.rank) if a != op.axis]
@@ -57,7 +62,10 @@ def quantise(graph: Graph) -> dict[str, Node]:
 def _is_large_weight(node: Node) -> bool:
     if not (isinstance(node.op, Constant) and node.rank > 1 and elements(node.shape) > LARGE):
         return False
-    return node.op.values.dtype == np.float32 and bool(np.isfinite(node.op.values).all())
+    values = node.op.values
+    # Whole numbers are indices or a mask, which rounding would ruin.
+    is_whole = all(np.array_equal(row, np.rint(row)) for row in values)
+    return values.dtype == np.float32 and not is_whole and bool(np.isfinite(values).all())
 
 
 def _scaled(node: Node, inputs: list[Node], scale: Node) -> Node:

@@ -79,7 +79,8 @@ def _joined(terms: Sequence[Node]) -> Node:
     """The slices of a value make one assembly. The time steps of a weight make one product."""
     first = terms[0]
     if isinstance(first.op, Assemble):
-        pieces = [p for t in terms for p in zip(t.op.views, t.inputs, strict=True)]  # type: ignore[attr-defined]
+        views = (view for t in terms if isinstance(t.op, Assemble) for view in t.op.views)
+        pieces = zip(views, (x for term in terms for x in term.inputs), strict=True)
         return assemble(first.shape, sorted(pieces, key=lambda piece: piece[0].starts))
     if len(terms) < 4:
         return reduce(add, terms)

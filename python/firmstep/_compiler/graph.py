@@ -173,8 +173,8 @@ def as_node(value: Operand) -> Node:
 
 def scalar_value(node: Node) -> float | None:
     """The value of a constant with one element."""
-    is_scalar = isinstance(node.op, Constant) and node.op.values.size == 1
-    return node.op.values.item() if is_scalar else None  # type: ignore[attr-defined]
+    op = node.op
+    return op.values.item() if isinstance(op, Constant) and op.values.size == 1 else None
 
 
 def row_major(buffer: Any, shape: Shape) -> Access:

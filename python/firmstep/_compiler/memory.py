@@ -52,7 +52,7 @@ class Layout:
     @property
     def blocks(self) -> dict[Buffer | int, Block]:
         local = {s: Block(m.size * m.capacity, s, s) for s, m in enumerate(self.local_memory)}
-        return {**{s: block for s, block in local.items() if block.size}, **self.shared}
+        return dict([*((s, b) for s, b in local.items() if b.size), *self.shared.items()])
 
     def placed(self) -> "Layout":
         offsets, size = place(self.blocks)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from .._base.errors import MemoryAllocationFailed
@@ -28,12 +29,8 @@ def report(model: Model, tensors: Sequence[Tensor], layout: Layout) -> dict[str,
     for owner, block in blocks.items():
         if not block.first <= peak <= block.last or owner in gradients:
             continue
-        if isinstance(owner, Buffer):
-            at_peak[owner.layer] += block.size
-            per_row += block.size * owner.per_row
-        else:
-            largest = max(layout.local_memory[owner].offsets, key=lambda buffer: buffer.size)
-            at_peak[largest.layer] += block.size
+        at_peak[_layer_of(owner, layout)] += block.size
+        per_row += block.size * (isinstance(owner, Buffer) and owner.per_row)
 
     steps = [member.step for stage in layout.stages for member in stage.members]
     repeated = sum(cycles(step) for step in steps if step.repeats)
@@ -44,6 +41,12 @@ def report(model: Model, tensors: Sequence[Tensor], layout: Layout) -> dict[str,
         if local.size
     ]
     heirs = {first for heir, first in layout.heirs.items() if heir in gradients} | gradients
+
+    def kind_of(owner: Buffer | int) -> str:
+        if isinstance(owner, int):
+            return "slices"
+        return "gradients" if owner in heirs else "activations"
+
     return {
         "rows": model.rows,
         "weights by layer": _weights_by_layer(model),
@@ -54,19 +57,17 @@ def report(model: Model, tensors: Sequence[Tensor], layout: Layout) -> dict[str,
         "runs in slices": any(sliced),
         "stage times": [round(stage.cycles) for stage in layout.stages],
         "blocks": [
-            (
-                "slices"
-                if isinstance(owner, int)
-                else "gradients"
-                if owner in heirs
-                else "activations",
-                layout.offsets[owner],
-                *block,
-            )
+            (kind_of(owner), layout.offsets[owner], *block, _layer_of(owner, layout))
             for owner, block in blocks.items()
             if block.size * 1000 >= layout.size  # no picture would show a smaller one
         ],
     }
+
+
+def _layer_of(owner: Buffer | int, layout: Layout) -> str:
+    """A stage's local memory counts for the layer that has the most of it."""
+    buffers = [owner] if isinstance(owner, Buffer) else layout.local_memory[owner].offsets
+    return max(buffers, key=lambda buffer: buffer.size).layer
 
 
 def _weights_by_layer(model: Model) -> dict[str, int]:
@@ -88,8 +89,7 @@ def does_not_fit(
     needed, has = format_shortfall(required, budget)
     optimizer, excess = outline.optimizer, required - budget
     parts = {name: outline.parts.get(name, 0) for name in ("weights", "gradients", "moments")}
-    held = sum(parts.values())
-    parts["activations and the rest"] = required - held
+    parts["activations and the rest"] = required - sum(parts.values())
     shares = ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in parts.items() if nbytes)
     message = f"the smallest plan needs {needed} ({shares}), but the budget is {has}"
     if layers := facts["activations by layer"]:
@@ -98,16 +98,18 @@ def does_not_fit(
             f". Of the activations, {largest} has the most, {format_size(4 * layers[largest])}"
         )
 
-    others = required - optimizer.nbytes + optimizer.accumulation_bytes
+    alone = replace(optimizer, nbytes=optimizer.nbytes - optimizer.accumulation_bytes)
+    others = required - alone.nbytes
     advice = [
         f"{how} ({format_size(others + nbytes)})"
-        for how, nbytes in choices(optimizer).items()
+        for how, nbytes in choices(alone).items()
         if others + nbytes <= budget
     ]
     row_bytes = 4 * facts["activations that follow the rows"] / facts["rows"]
     if row_bytes and (rows := int(facts["rows"] - excess / row_bytes)) >= 1:
         advice.append(f"a batch of about {rows} row{'s' * (rows > 1)}")
-    if excess < held:
+    # Gradients do not count, since they share their memory with activations.
+    if excess < (held := parts["weights"] + parts["moments"]):
         weights = int(optimizer.weights * (1 - excess / held))
         advice.append(f"training about {weights:,} of the {optimizer.weights:,} weights, by train=")
     if not advice:

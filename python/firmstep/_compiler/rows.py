@@ -95,8 +95,8 @@ class _Follower:
         return tuple(shape)
 
     def _constant(self, nodes: Sequence[Node], shape: Shape) -> Node:
-        _require(all(isinstance(node.op, Constant) for node in nodes))
-        values, *others = (node.op.values for node in nodes)  # type: ignore[attr-defined]
+        values, *others = (node.op.values for node in nodes if isinstance(node.op, Constant))
+        _require(len(others) == len(nodes) - 1)
         shared = [tuple(map(slice, np.minimum(values.shape, x.shape))) for x in others]
         pairs = zip(others, shared, strict=True)
         if not all(x is values or np.array_equal(x[at], values[at], True) for x, at in pairs):
@@ -128,7 +128,8 @@ class _Follower:
         (old,), (new,) = _rows_axes(x.shape), _rows_axes(shape)
         before = self._ahead.get(x, 1)
         after, rest = divmod(elements(x.shape[:old]) * before, elements(shape[:new]))
-        _require(not rest and shape[new].each % after == 0)  # type: ignore[union-attr]
+        size = shape[new]
+        _require(not rest and isinstance(size, Rows) and size.each % after == 0)
         if before > 1:
             x = _swap(reshape(x, _opened(x.shape, old, before, rows_lead=True)), old)
         if after > 1:

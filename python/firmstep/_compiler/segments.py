@@ -43,7 +43,7 @@ class Segmenter:
         while least - low > most // 1000 + 1:
             middle = (low + least) // 2
             low, least = (middle, least) if self._cuts(middle) is None else (low, middle)
-        found = {(): most}
+        found: dict[tuple[int, ...], int] = {(): most}
         for limit in (int(least + level * (most - least)) for level in _LEVELS):
             if (cuts := self._cuts(limit)) is not None:
                 found[cuts] = limit

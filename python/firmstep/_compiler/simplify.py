@@ -36,8 +36,9 @@ def simplify(graph: Graph) -> dict[str, Node]:
     def rule(node: Node) -> Node:
         while (simpler := _simpler(node)) is not node:
             node = simpler
-        small = isinstance(node.op, Constant) and node.op.values.size <= LARGE
-        op = node.op.values.tobytes() if small else node.op  # type: ignore[attr-defined]
+        op: Hashable = node.op
+        if isinstance(op, Constant) and op.values.size <= LARGE:
+            op = op.values.tobytes()
         return known.setdefault((op, node.inputs, node.shape), node)
 
     with np.errstate(all="ignore"):

@@ -249,7 +249,7 @@ class _Draft:
     def _drop_strays(self) -> None:
         """A step that only prepares for a later stage belongs there, where its result is local."""
         members, related = self.stage.members, _Uses()
-        keep = set()
+        keep: set[Member] = set()
         for member in members:
             if not keep or any(a.buffer in related.touched for a in member.step.reads):
                 keep.add(member)

@@ -212,8 +212,9 @@ def overlap(a: Access, a_shape: Shape, b: Access, b_shape: Shape) -> bool:
     """Whether they may touch one element. NumPy solves that from addresses alone."""
     if a.buffer is not b.buffer:
         return False
-    arrays = (np.asarray(_Phantom(x, shape)) for x, shape in ((a, a_shape), (b, b_shape)))
-    return bool(np.may_share_memory(*arrays, max_work=1000))  # type: ignore[call-arg, misc]
+    first, second = np.asarray(_Phantom(a, a_shape)), np.asarray(_Phantom(b, b_shape))
+    effort: Any = 1000  # NumPy's type hints know only "none" and "unlimited"
+    return np.may_share_memory(first, second, max_work=effort)
 
 
 class _Phantom:

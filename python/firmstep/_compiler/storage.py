@@ -36,7 +36,8 @@ class Storage:
         own = dense_strides(leaf.shape)
         seen: Access | None = Access(Buffer(0), 0, own)
         for view in reversed(chain):
-            seen = seen and view.op.follow(seen, view.inputs[0].shape, view.shape)  # type: ignore[attr-defined]
+            assert isinstance(view.op, View | Reshape)
+            seen = seen and view.op.follow(seen, view.inputs[0].shape, view.shape)
         lanes = max(axis for axis, size in enumerate(node.shape) if size != 1)
         strides = dict(zip(op.b if index else op.a, seen.strides, strict=True)) if seen else {}
         if not strides.get(lanes):

@@ -6,9 +6,9 @@ No name from the model is written as C. Names are only among the bytes of the pr
 import math
 from typing import Any
 
-from .._formats.checkpoint.extras import Contents
 from .._optimizer.plan import c_terms
 from ..lowlevel import ffi, lib
+from .checkpoint_size import checkpoint_bytes
 from .image import Image, TensorInfo
 from .plan import floats_to_accumulate
 from .session import ProgramSession
@@ -108,7 +108,7 @@ def model_header(session: ProgramSession, image: Image, program_bytes: int) -> s
         program_bytes=program_bytes,
         arena=" + \\\n     ".join(_arena_terms(session, image)),
         predictor=_engine_bytes(image, header.routines[lib.FSTEP_PREDICTION].work_size),
-        checkpoint_bytes=_checkpoint_bytes(session),
+        checkpoint_bytes=checkpoint_bytes(image, _sizing(session)),
         most_rows=header.most_rows,
         fewest_rows=header.routines[lib.FSTEP_TRAINING].fewest_rows,
         accumulate=session.accumulate,
@@ -150,10 +150,14 @@ def _arena_terms(session: ProgramSession, image: Image) -> list[str]:
     return terms
 
 
-def _checkpoint_bytes(session: ProgramSession) -> int:
-    size, contents = ffi.new("size_t *"), Contents(dict(session.module.buffers), {}, False)
-    session.optimizer.handle.call(lib.fstep_save, contents.cdata, ffi.NULL, size)
-    return int(size[0])
+def _sizing(session: ProgramSession) -> dict[str, Any]:
+    optimizer, hyper = session.optimizer, _hyper(session)
+    return {
+        "optimizer": optimizer.algorithm,
+        "state_dtype": optimizer.state_dtype,
+        "amsgrad": hyper.amsgrad,
+        "momentum": hyper.momentum,
+    }
 
 
 def model_source(session: ProgramSession, program: bytes) -> str:

@@ -1,5 +1,8 @@
 """The size of a program's checkpoints, without the memory that a session would take."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from .._formats.checkpoint.model import Checkpoint, GroupRecord
@@ -8,12 +11,15 @@ from .._settings import ALGORITHMS, CODECS, make_hyper
 from ..lowlevel import ffi, lib
 from .image import Image
 
+_SIZING = ("amsgrad", "momentum")  # they decide how many moments there are
 
-def checkpoint_bytes(image: Image) -> int:
+
+def checkpoint_bytes(image: Image, settings: Mapping[str, Any]) -> int:
     """Nothing reads the zeros that stand for the tensors here, so they take no memory."""
-    settings = image.notes["settings"]
     algorithm, dtype = ALGORITHMS[settings["optimizer"]], settings.get("state_dtype", "float32")
-    sizing = {key: settings[key] for key in ("amsgrad", "momentum") if key in settings}
+    sizing = {
+        key: settings[key] for key in _SIZING if key in settings and key in algorithm.settings
+    }
     moments = algorithm.moments[
         : lib.fstep_moment_count(algorithm.cdata, make_hyper(algorithm, sizing))
     ]

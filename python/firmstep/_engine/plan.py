@@ -12,6 +12,7 @@ from .._settings import ALGORITHMS
 from ..lowlevel import lib
 from .checkpoint_size import checkpoint_bytes
 from .image import Image
+from .plan_notes import plan_notes
 
 _LISTED = 10  # the largest layers get a row each
 _LISTED_TENSORS = 30
@@ -57,7 +58,7 @@ class ProgramPlan:
     @property
     def checkpoint_bytes(self) -> int:
         """What `optimizer.save` writes, before any properties of your own."""
-        return checkpoint_bytes(self.image)
+        return checkpoint_bytes(self.image, self.image.notes["settings"])
 
     def plot(self, path: FilePath) -> None:
         """Draws the arena over the course of a step, as PNG, SVG or PDF. It needs matplotlib."""
@@ -95,8 +96,7 @@ class ProgramPlan:
             yield f"  {len(rest):,} more"
 
     def by_layer(self) -> Iterator[str]:
-        facts = self.image.notes.get("plan")
-        if not facts:
+        if not (facts := plan_notes(self.image)):
             return
         weights, activations = facts["weights by layer"], facts["activations by layer"]
         per_weight = 8 + self.optimizer.state_bytes / self.optimizer.weights
@@ -107,15 +107,16 @@ class ProgramPlan:
         ranked = sorted(sizes, key=lambda layer: -sum(sizes[layer]))
         rows = [(format_name(layer), *sizes[layer]) for layer in sizes if layer in ranked[:_LISTED]]
         if rest := [sizes[layer] for layer in ranked[_LISTED:]]:
-            rows.append((f"{len(rest):,} more", *map(sum, zip(*rest, strict=True))))
-        width = max(len(row[0]) for row in rows)
+            trained, live = map(sum, zip(*rest, strict=True))
+            rows.append((f"{len(rest):,} more", trained, live))
+        width = max([len("By layer"), *(len(row[0]) for row in rows)])
         yield f"{'By layer':{width + 2}}  weights and their state  activations at the peak"
         for name, trained, live in rows:
             yield f"  {name:{width}}  {format_size(trained):>23}  {format_size(live):>23}"
 
         layers = list(map(format_name, facts["recomputed layers"]))
         what = ", ".join(layers[:3]) + (f" and {len(layers) - 3:,} more" if layers[3:] else "")
-        if facts["extra work"]:
+        if what or facts["extra work"] >= 0.01:
             what = what or "only elementwise values"
             yield f"Recomputed: {what}, for about {facts['extra work']:.0%} more work"
         if facts["runs in slices"]:

@@ -51,7 +51,8 @@ class ProgramSession(Session):
                 self._engine, self._core, inputs, rows, self._loss, ffi.NULL, self._error
             ):
                 self._skip_or_raise(batch)
-            return self._loss[0]  # type: ignore[no-any-return]
+            loss: float = self._loss[0]
+            return loss
 
     def _accumulate(self, inputs: list[Any], rows: int, batch: tuple[Any, ...]) -> float:
         is_last = self.pending_batches + 1 == self.accumulate

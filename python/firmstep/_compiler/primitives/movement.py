@@ -57,7 +57,7 @@ class View(Op):
         return View(tuple(axes), (0,) * len(shape)) if whole else None
 
     def of_array(self, array: Array, shape: Shape) -> Array:
-        first = array[(*(slice(start, None) for start in self.starts), ...)]
+        first = np.atleast_1d(array)[tuple(slice(start, None) for start in self.starts)]
         strides = [array.strides[axis[0]] * axis[1] if axis else 0 for axis in self.axes]
         return np.lib.stride_tricks.as_strided(first, full(shape), strides)
 
