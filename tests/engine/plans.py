@@ -10,10 +10,10 @@ import numpy as np
 import firmstep
 from engine.checker import Checker
 from firmstep._base.budget import parse_budget
-from firmstep._compiler import build
+from firmstep._compiler import build, schedule
 from firmstep._compiler.memory import Layout, LocalMemory
 from firmstep._compiler.place import Block
-from firmstep._compiler.stages import Member, Stage
+from firmstep._compiler.stages import Member, Stage, find_stages
 from firmstep._engine.inputs import Inputs
 from firmstep.lowlevel import lib
 
@@ -67,6 +67,15 @@ class Planner:
         notes = {**self._notes, "budget": budget}
         notes["settings"] = {**notes["settings"], **settings}
         return firmstep.Program(build.build(self._model, self._fewest, threads, notes))
+
+    def smallest(self, slicing, threads=8):
+        """With this way of slicing, whether or not the compiler would choose it."""
+        usual = schedule.Scheduler.schedule
+        with (
+            mock.patch.object(schedule, "find_stages", lambda x, _: find_stages(x, slicing)),
+            mock.patch.object(schedule.Scheduler, "schedule", lambda self, _: usual(self, 0)),
+        ):
+            return self.plan(None, threads)
 
     def refusal(self, budget=0, threads=8, **settings):
         try:

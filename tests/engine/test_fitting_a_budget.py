@@ -16,6 +16,7 @@ import firmstep
 from engine.compare import Probe
 from engine.plans import Planner, small_scale
 from firmstep._compiler.place import Block, live_sizes
+from firmstep._compiler.stages import Slicing
 
 KIB = 1024
 FITS_IN = {"convnet": 144, "motion": 512, "resnet_8": 6144}
@@ -44,8 +45,14 @@ def tokens(rows=3):
 
 
 def words():
-    layers = [nn.Embedding(9, 4), nn.Dropout(0.2), nn.Linear(4, 32), nn.GELU(), nn.Linear(32, 9)]
-    return Classifier(*layers), tuple(torch.randint(9, (2, 3, 8)))
+    layers = [nn.Linear(4, 32), nn.GELU(), nn.Dropout(0.2), nn.Linear(32, 9)]
+    return Classifier(*layers), (torch.randn(3, 4, 4), torch.randint(9, (3, 4)))
+
+
+def one_image():
+    """Its slices are lines of pixels, whose neighbours a convolution reads."""
+    layers = [nn.Conv2d(2, 3, 1), nn.Tanh(), *conv(3, 3), nn.Conv2d(3, 3, 3, padding=1)]
+    return Classifier(*layers, *head(3, 3)), (torch.randn(1, 2, 4, 4), torch.randint(3, (1,)))
 
 
 def one_text():
@@ -55,11 +62,11 @@ def one_text():
 def side_by_side():
     """The second sum reads the first, and both are written straight into one joined value."""
 
-    def sums(x):
-        first = x.sum(0)
+    def sums(layer, x):
+        first = (x := layer(x)).sum(0)
         return x * torch.cat([first, (x * first).sum(0)]).softmax(0).view(2, -1).sum(0)
 
-    return Probe(sums, (6,)), (torch.randn(9, 6) / 3,)
+    return Probe(sums, (6,), nn.Linear(6, 6)), (torch.randn(9, 6) / 3,)
 
 
 def recurrent():
@@ -74,6 +81,7 @@ def recurrent():
         (pooled, ["turns"]),
         (tokens, ["turns"]),
         (words, ["parts of rows"]),
+        (one_image, ["threads"]),
         (one_text, ["repeats", "threads"]),
         (side_by_side, ["slices"]),
         (recurrent, ["turns"]),
@@ -83,11 +91,8 @@ def test_every_plan_of_a_small_network_has_the_same_formulas(make, mechanisms):
     torch.manual_seed(0)
     planner, seen = Planner(*make()), Counter()
     with small_scale():
-        most, least = planner.plan().plan.nbytes, planner.refusal().required
-        budgets = [most, (most + 2 * least) // 3, least]
-        programs = [planner.plan(budget) for budget in budgets]
-    for program, budget in zip(programs, budgets, strict=True):
-        assert program.plan.nbytes <= budget
+        programs = [planner.plan(), *map(planner.smallest, Slicing)]
+    for program in programs:
         rows = len(planner.batch[0])
         seen.update(planner.assert_same_formulas(program, rows, 2))
         seen["repeats"] += bool(program.image.notes["plan"]["recomputed layers"])

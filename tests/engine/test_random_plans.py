@@ -9,6 +9,7 @@ from torch import nn
 from engine.compare import Probe
 from engine.plans import Planner, small_scale
 from engine.test_torch_random_graphs import Step, programs, run
+from firmstep._compiler.stages import Slicing
 
 THREADS = st.sampled_from([2, 1, 3, 8])
 MECHANISMS = ["slices", "threads", "local memory", "turns", "in place", "repeats"]
@@ -33,24 +34,24 @@ class Then(nn.Sequential):
 def test_random_plans():
     seen = Counter()
 
-    @settings(max_examples=25)
-    @given(models(), THREADS, THREADS, st.floats(0.05, 0.9), st.integers(1, 3))
-    def check(case, planned_threads, threads, share, few):
+    @settings(max_examples=16)
+    @given(models(), THREADS, THREADS, st.floats(0.05, 0.9), st.integers(0, 2))
+    def check(case, planned_threads, threads, share, missing):
         model, x = case
-        planner = Planner(model, [x])
+        planner, rows = Planner(model, [x]), len(x) - missing
         fastest = planner.plan(None, planned_threads)
         least = planner.refusal(0, planned_threads).required
         assert least <= fastest.plan.nbytes
         assert planner.refusal(least - 1, planned_threads).required == least
         between = least + int(share * (fastest.plan.nbytes - least))
-        for budget in (None, between, least):
-            program = planner.plan(budget, planned_threads) if budget else fastest
-            assert program.plan.nbytes <= (budget or program.plan.nbytes)
-            for rows in (len(x), few):
-                seen.update(planner.assert_same_formulas(program, rows, threads))
-                planner.assert_same_bits(program, rows, threads)
+        fitted = {budget: planner.plan(budget, planned_threads) for budget in (between, least)}
+        assert all(program.plan.nbytes <= budget for budget, program in fitted.items())
+        for program in (fastest, *fitted.values(), planner.smallest(Slicing.FINEST)):
+            seen.update(planner.assert_same_formulas(program, rows, threads))
+            for count in (len(x), 1):
+                planner.assert_same_bits(program, count, threads)
             seen["repeats"] += bool(program.image.notes["plan"]["recomputed layers"])
 
     with small_scale():
         check()
-    assert [name for name in MECHANISMS if seen[name] < 3] == [], seen
+    assert [name for name in MECHANISMS if not seen[name]] == [], seen

@@ -228,8 +228,10 @@ class _Draft:
     def _keeps_slices_apart(self, member: Member) -> bool:
         """Whatever the stage writes, each slice must meet only its own part of it."""
         written = {access.buffer for access in member.step.writes}
-        # The sums for different parts of one gradient never meet.
-        parts = written & self._summed if member.ordered and member.step.kernel != "scatter" else ()
+        # The sums for different parts of one gradient never meet, unless one reads another.
+        parts = (written & self._summed) - {access.buffer for access in member.step.reads}
+        if not member.ordered or member.step.kernel == "scatter":
+            parts.clear()
         return all(
             share is not None and self.stage.shares[buffer] == share
             for buffer, share in _shares(member.step, member.split or 0, self.stage.extent)
