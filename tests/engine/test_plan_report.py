@@ -106,10 +106,8 @@ def test_odd_notes_give_an_error_that_names_the_file(tight, tmp_path):
     facts = tight.image.notes["plan"] | {"blocks": tight.image.notes["plan"]["blocks"][-1:]}
     odd = [facts | {key: value} for key, values in ODD.items() for value in values]
     for notes in (7, "x", [1], {}, *odd):
-        plan = with_notes(tight, tmp_path / "odd.fprog", plan=notes).plan
-        for show in (str, lambda plan: plan.plot(tmp_path / "plan.png")):
-            with pytest.raises(firmstep.InvalidExternalData, match=r"odd\.fprog is corrupt"):
-                show(plan)
+        with pytest.raises(firmstep.InvalidExternalData, match=r"odd\.fprog is corrupt"):
+            with_notes(tight, tmp_path / "odd.fprog", plan=notes)
 
 
 def test_without_notes_there_is_a_table_but_no_picture(tight, tmp_path):

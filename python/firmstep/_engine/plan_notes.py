@@ -9,7 +9,7 @@ BLOCK_KINDS = ("activations", "slices", "gradients")
 
 
 def plan_notes(image: Image) -> dict[str, Any] | None:
-    """They come from a file, so they are checked. A program trains without them."""
+    """They come from a file, so they are checked. A program need not have any."""
     facts: dict[str, Any] | None = image.notes.get("plan")
     try:
         if facts is None or _are_sound(facts):
