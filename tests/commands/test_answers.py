@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from scipy.special import expit, softmax
+from sklearn.datasets import load_iris
 from sklearn.metrics import confusion_matrix, log_loss
 
 from commands.models import ACTIVITIES, HEADER, sensor_log, write_csv, write_linear
@@ -105,3 +106,14 @@ def test_bad_input_is_named_and_no_file_changes(line, message, refusal):
     write_csv("narrow.csv", X[:, :2], HEADER[1:3])
     np.savetxt("bare.csv", X, delimiter=",")
     assert message in refusal(line)
+
+
+def test_an_export_from_scikit_learn_brings_its_classes(run):
+    iris = load_iris()
+    table = np.column_stack([iris.data, iris.target_names[iris.target]])
+    write_csv("iris.csv", table[:100], [*"abcd", "kind"])  # which lacks one of the model's classes
+    model = Path(__file__).parents[1] / "engine/onnx_models/exports/sklearn_mlp.onnx"
+    line = "--label kind --loss cross_entropy --epochs 30 --lr 0.02 --output iris.onnx"
+    run("train", str(model), "iris.csv", *line.split())
+    measured = run("eval iris.onnx iris.csv")
+    assert measured["accuracy"] > 0.9 and measured["classes"] == iris.target_names.tolist()

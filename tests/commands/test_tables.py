@@ -100,6 +100,7 @@ def test_a_name_is_no_sql():
         ("t,1,1e300,3,sit", "data row 40, column 'ay': '1e300' is not a finite number"),
         ('t,1,2,"1,013",sit', "data row 40, column 'az': '1,013' is ambiguous"),
         ("t,1,2,1,013,sit", "data row 40: it has more fields than the header"),
+        ("Subtotal,1,2,3,sit", "data row 40: it holds the totals"),
         ("t,1,2,3,", "data row 40, column 'activity': the label is missing"),
         ("t,1,2,3,N/A", "data row 40, column 'activity': the label is missing"),
         ("t,1,2,3,Sit", "data row 40, column 'activity': 'Sit' looks like 'sit'"),

@@ -163,8 +163,8 @@ def test_an_untrained_checkpoint_gives_way_to_new_weights(tmp_path, same_session
     stopping = Drifting(0 if bad == 0.5 else None, interrupt)
     session = session_for(stopping, nonfinite=nonfinite)
     stopping.parameters["w"][:] = bad
-    with (
-        contextlib.suppress(firmstep.InvalidArgument, KeyboardInterrupt),
+    with (  # weights that are NaN already stop the first save
+        contextlib.suppress(firmstep.InvalidArgument, InvalidExternalData, KeyboardInterrupt),
         np.errstate(all="ignore"),
     ):
         outcome(session, tmp_path / "run")

@@ -122,8 +122,11 @@ class Table:
 
     def read(self, numbers: Sequence[str], label: str | None = None) -> Rows:
         """Only a row with nothing at all in it is left out."""
+        # A spreadsheet names a row of totals in the first column. If we read that, it is refused.
+        first = "NULL" if self.columns[0] in (*numbers, label) else _quoted(self.columns[0])
         found = self._select(
             [
+                f"coalesce({first}::VARCHAR ILIKE '%total', false) AS total",
                 *(f"{self._as_number(name)} AS n{i}" for i, name in enumerate(numbers)),
                 f"{_quoted(label) if label else 'NULL'}::VARCHAR AS label",
                 f"{_any_filled(self.columns)} AS filled",
@@ -141,9 +144,10 @@ class Table:
         if not (finite := np.isfinite(matrix)).all():
             row, index = divmod(int(finite.argmin()), len(numbers))
             raise self._bad_number(rows[row], numbers[index])
-        if _ends_in_total(matrix):
+        totals = rows[-1:] if _ends_in_total(matrix) else np.flatnonzero(found["total"])
+        if totals.size:
             raise InvalidExternalData(
-                f"{self._place(rows[-1])}: it holds the totals of the rows above; remove it"
+                f"{self._place(totals[0])}: it holds the totals of the rows above; remove it"
             )
         if label is None:
             return Rows(matrix, None, rows + 1)
