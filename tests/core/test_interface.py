@@ -112,10 +112,11 @@ def test_an_assignment_that_would_have_no_effect_is_refused(name):
         setattr(firmstep.AdamW([ones(1)]), name, 1)
 
 
-def test_a_command_that_lacks_its_framework_names_the_extra():
-    output = run_python("""
+def test_a_command_that_lacks_its_framework_names_the_extra(tmp_path):
+    (tmp_path / "model.pte").write_bytes(b"....ET12")
+    output = run_python(f"""
     from firmstep.cli import main
     sys.modules.update(torch=None, executorch=None)
-    print(main(["train", "model.pte", "data.npz", "--json"]))
+    print(main(["train", "{tmp_path}/model.pte", "data.npz", "--json"]))
     """)
     assert "`executorch` extra" in output and output.endswith("1\n")
