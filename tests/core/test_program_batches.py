@@ -145,3 +145,10 @@ def test_predict_takes_no_targets_and_no_ragged_rows():
         session.predict(X, WORDS, LABELS)
     with pytest.raises(InvalidArgument, match="input 1 must have the shape 20 x 4, not 8 x 4"):
         session.predict(tagger_data(20)[0], WORDS)
+
+
+def test_fit_names_the_row_of_a_bad_label_in_the_data_and_not_in_its_shuffled_batch():
+    x, words, labels = tagger_data(50)
+    labels[37] = 99
+    with pytest.raises(InvalidArgument, match="row 37 of the data"):
+        stored().session().fit(x, words, labels)

@@ -42,6 +42,14 @@ class NonFiniteGradient(InvalidArgument):
     """A gradient holds NaN or infinity, or is so large that the update would overflow."""
 
 
+class BadRow(InvalidArgument):
+    """A label or an index in a batch is out of range. `fit` traces the row back to the data."""
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
+
+
 class NotFound(Error):
     """A file, or something that should be in one, does not exist."""
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from .._base.errors import InvalidArgument, InvalidExternalData
 from .._engine.image import Image
 from .._engine.module import NOISE_COUNT
 from .._engine.plan import plan_of
@@ -19,6 +20,12 @@ from .schedule import Scheduler
 from .shapes import Ints, dense_strides, elements
 from .steps import Access, Buffer
 from .storage import Storage
+
+_MOST_WORK = (1 << 29) - 2  # floats
+_LIMITS = (
+    "gradients and activations may take 2 GiB together, as may any one tensor, and an axis that "
+    "is indexed or sliced may have 2^24 elements. Try a smaller batch, or fewer trained layers"
+)
 
 
 def build(
@@ -42,13 +49,16 @@ def build(
 
     def write(layouts: Sequence[Layout], more_notes: Mapping[str, Any]) -> Image:
         routines = list(map(Routine, layouts, losses, (*fewest_rows, fewest_rows[1])))
-        return Image(Writer(model.rows, tensors, routines).finish({**notes, **more_notes}))
+        try:
+            return Image(Writer(model.rows, tensors, routines).finish({**notes, **more_notes}))
+        except (InvalidExternalData, OverflowError):
+            raise InvalidArgument(f"the model is too large to compile: {_LIMITS}") from None
 
     # A program without code shows what everything but the work memory takes.
     room = 2 * max(access.buffer.size for access in results[0].values())
     outline = plan_of(write([Layout([], [], {}, {}, 1, defaultdict(int), room)] * 3, {}))
     fixed_bytes, budget = outline.nbytes - 4 * room, notes["budget"]
-    limit = None if budget is None else max(0, budget - fixed_bytes) // 8 * 2
+    limit = None if budget is None else min(max(0, budget - fixed_bytes) // 8 * 2, _MOST_WORK)
 
     layouts: list[Layout] = []
     for graph, wanted, loss in zip(graphs, results, losses, strict=True):
@@ -57,7 +67,8 @@ def build(
         scheduler = Scheduler(steps, dict.fromkeys(kept), None if layouts else loss, threads)
         if graph is model.prediction and budget is not None:  # a predictor has an arena of its own
             limit = layouts[0].size // 4
-        layouts.append(scheduler.schedule(limit))
+        layout = scheduler.schedule(limit)
+        layouts.append(layout if layout.size <= _MOST_WORK else scheduler.schedule(_MOST_WORK))
         # The routines take turns in one memory, so the others may use all that training does.
         limit = max(layout.size for layout in layouts)
 

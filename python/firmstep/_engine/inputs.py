@@ -24,30 +24,34 @@ class Inputs:
         self._counted = next((i for i, t in enumerate(self.tensors) if t.per_row), None)
         self._count = len(inputs)
         self._mapped = image.mapped
-        self._expected: list[tuple[Any, ...]] | None = None
-        self._expected_rows = 0
+        self._familiar: tuple[list[tuple[Any, ...]], int] = [], 0
 
     def pointers(self, batch: Sequence[Any]) -> tuple[list[Any], int]:
-        """And the number of rows. Nearly every batch is like the last, and takes a shortcut."""
+        """And the number of rows."""
         if self._mapped:
             self._mapped.check_unchanged()
-        try:
-            if [(type(x), x.shape, x.dtype, x.flags.aligned) for x in batch] == self._expected:
-                return list(map(ffi.from_buffer, batch)), self._expected_rows
-        except (AttributeError, ValueError):  # one is no array, or is not contiguous
-            pass
-        arrays = self.convert(batch)
-        rows = self.rows[-1] if self._counted is None else self.rows_of(arrays[self._counted])
-        self.check_shapes(self.tensors, arrays, rows)
-        if rows not in self.rows:
-            raise InvalidArgument(self._wrong_rows(rows))
-        if len(arrays) == self._count:
-            self._expected = [(np.ndarray, x.shape, x.dtype, True) for x in arrays]
-            self._expected_rows = rows
+        rows = self.rows_if_familiar(batch)
+        if not rows:
+            batch = self.convert(batch)
+            rows = self.rows[-1] if self._counted is None else self.rows_of(batch[self._counted])
+            self.check_shapes(self.tensors, batch, rows)
+            if rows not in self.rows:
+                raise InvalidArgument(self._wrong_rows(rows))
+            self._familiar = [(np.ndarray, x.shape, x.dtype, x.flags.num) for x in batch], rows
+        if len(batch) == self._count:
+            return list(map(ffi.from_buffer, batch)), rows
         pointers = [ffi.NULL] * self._count
-        for number, array in zip(self.numbers, arrays, strict=True):
+        for number, array in zip(self.numbers, batch, strict=True):
             pointers[number] = ffi.from_buffer(array)
         return pointers, rows
+
+    def rows_if_familiar(self, batch: Sequence[Any]) -> int:
+        """Nearly every batch is like the last, and needs no more checks. Any other gives 0."""
+        last, rows = self._familiar
+        try:
+            return rows * ([(type(x), x.shape, x.dtype, x.flags.num) for x in batch] == last)
+        except AttributeError:
+            return 0
 
     def convert(self, batch: Sequence[Any]) -> list[Array]:
         if len(batch) != len(self.tensors):

@@ -10,7 +10,15 @@ from .._base.arena import Arena
 from .._base.arguments import choose
 from .._base.cpu import BACKENDS
 from .._base.data import as_numbers
-from .._base.errors import Error, InvalidArgument, InvalidExternalData, call, exception_for, text
+from .._base.errors import (
+    BadRow,
+    Error,
+    InvalidArgument,
+    InvalidExternalData,
+    call,
+    exception_for,
+    text,
+)
 from .._base.files import FilePath, expand
 from .._base.tensors import Array
 from .._base.threads import Threads
@@ -119,7 +127,8 @@ class Module:
         for number, value in reversed(list(enumerate(batch))):
             array = np.atleast_1d(as_numbers(value, "the batch"))
             if (found := np.argwhere(array == bad.index)).size:
-                return InvalidArgument(f"{message}: see row {found[0, 0]} of input {number}")
+                row = int(found[0, 0])
+                return BadRow(f"{message}: see row {row} of input {number}", row)
         return InvalidArgument(message)
 
     def save(self, path: FilePath, *, source: FilePath | None = None) -> None:

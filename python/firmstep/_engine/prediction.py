@@ -19,7 +19,7 @@ class Predictor:
     def __init__(self, image: Image) -> None:
         self.inputs = Inputs(image, lib.FSTEP_PREDICTION, only_used=True)
         self._exists = bool(image.header.routines[lib.FSTEP_PREDICTION].code.size)
-        self._dtype = image.notes.get("output dtype") or "float32"
+        self._dtype = np.dtype(image.notes.get("output dtype") or "float32")
         self._tensors, (self._output,) = self.inputs.tensors, image.with_role("output")
         if not any(tensor.per_row for tensor in image.tensors):
             rows = self.inputs.rows[-1]
@@ -33,10 +33,12 @@ class Predictor:
             raise InvalidArgument(
                 f"the program {text(lib.fstep_reason_text(lib.FSTEP_NO_ROUTINE))}"
             )
-        arrays, most = self.inputs.convert(given), self.inputs.rows[-1]
-        counted = [x for x, t in zip(arrays, self._tensors, strict=True) if t.per_row]
-        rows = self.inputs.rows_of(counted[0]) if counted else most
-        self.inputs.check_shapes(self._tensors, arrays, rows)
+        arrays, most, rows = given, self.inputs.rows[-1], self.inputs.rows_if_familiar(given)
+        if not rows:
+            arrays = self.inputs.convert(given)
+            counted = [x for x, t in zip(arrays, self._tensors, strict=True) if t.per_row]
+            rows = self.inputs.rows_of(counted[0]) if counted else most
+            self.inputs.check_shapes(self._tensors, arrays, rows)
         result = np.empty(self._output.shape(rows), np.float32)
         if rows in self.inputs.rows:
             run(arrays, result, arrays)

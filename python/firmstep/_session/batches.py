@@ -48,6 +48,8 @@ class Rows:
             raise InvalidArgument(f"the data must be arrays of one length, not of {lengths}")
         self._rows = lengths[0] if self._subset is None else len(self._subset)
         self._seed = seed
+        #: The data's rows that make up the batch which was given last.
+        self.latest = np.arange(0)
         usual = sizes[-1] if sizes else 32
         self._size = at_least(1, "batch_size", usual if size is None else size)
         if sizes and self._size not in sizes:
@@ -66,8 +68,8 @@ class Rows:
         if self._subset is not None:
             order = self._subset[order]
         for index in range(position.batch, self.count):
-            rows = order[index * self._size : (index + 1) * self._size]
-            yield [array[rows] for array in self._arrays]
+            self.latest = order[index * self._size : (index + 1) * self._size]
+            yield [array[self.latest] for array in self._arrays]
 
     def identity(self) -> dict[str, Any]:
         """All that the batches depend on."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Protocol
 
-from .._base.errors import InvalidArgument, NonFiniteGradient
+from .._base.errors import BadRow, InvalidArgument, NonFiniteGradient
 from .._base.tensors import Array
 from .batches import Rows, Stream
 from .position import Epoch, Position
@@ -80,6 +80,8 @@ def _likely_cause(error: InvalidArgument, batches: Rows | Stream, batch: list[Ar
     """The optimizer sees only gradients, so it cannot tell that the fault is in the data."""
     if isinstance(error, NonFiniteGradient) and isinstance(batches, Rows):
         return f"; {found}" if (found := batches.bad_number()) else ""
+    if isinstance(error, BadRow) and isinstance(batches, Rows) and error.row < len(batches.latest):
+        return f"; that is row {batches.latest[error.row]} of the data"
     if "(float64" in str(error) and any(array.dtype == "float64" for array in batch):
         return "; the data is float64, so convert it with astype(np.float32)"
     return ""

@@ -12,7 +12,7 @@ from executorch.extension.pybindings import _C as runtime
 from numpy.typing import ArrayLike, NDArray
 
 from .._base.data import as_input_of, as_numbers
-from .._base.errors import InvalidArgument, InvalidExternalData
+from .._base.errors import BadRow, InvalidArgument, InvalidExternalData
 from .._base.files import FilePath, expand, reading, replacing
 from .._base.torch_memory import copy_into_model
 from .._formats.kinds import PTD, PTE, check_replaceable
@@ -146,12 +146,14 @@ class Module:
         try:
             return call(method, inputs)
         except RuntimeError as error:
-            raise InvalidArgument(self._fault(method, inputs)) from error
+            raise self._fault(method, inputs) from error
 
-    def _fault(self, method: Method, inputs: list[torch.Tensor]) -> str:
+    def _fault(self, method: Method, inputs: list[torch.Tensor]) -> InvalidArgument:
         for index, (tensor, (shape, _)) in enumerate(zip(inputs, self._inputs, strict=True)):
             if tensor.shape != shape:
-                return f"input {index} of {self._path} has shape {shape}, not {tuple(tensor.shape)}"
+                return InvalidArgument(
+                    f"input {index} of {self._path} has shape {shape}, not {tuple(tensor.shape)}"
+                )
         buffers = {name: value.copy() for name, value in self.buffers.items()}
         try:
             found = find_bad_value(method, inputs)
@@ -159,10 +161,13 @@ class Module:
             for name, value in buffers.items():
                 self.buffers[name][...] = value
         if not found:
-            return f"ExecuTorch cannot run {self._path}; is a label or an index out of range?"
-        return (
+            return InvalidArgument(
+                f"ExecuTorch cannot run {self._path}; is a label or an index out of range?"
+            )
+        return BadRow(
             f"input {found.input} of {self._path} holds {found.value} in row {found.row} of the "
-            "batch, which puts a label or an index out of range"
+            "batch, which puts a label or an index out of range",
+            found.row,
         )
 
     def _run_training(self, inputs: list[torch.Tensor]) -> None:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._base.errors import InvalidArgument
+from .._base.errors import BadRow
 from .._base.tensors import Array
 from ._graph import Graph
 
@@ -22,9 +22,10 @@ class Labels(NamedTuple):
         bad = ((given < 0) | (given >= self.classes)) & (given != self.ignored)
         if bad.any():
             row = bad.reshape(len(given) if given.ndim else 1, -1).any(axis=1).argmax()
-            raise InvalidArgument(
+            raise BadRow(
                 f"input {self.name!r} holds {given[bad][0]} in row {row}, but the loss takes "
-                f"labels from 0 to {self.classes - 1}, or {self.ignored} for none"
+                f"labels from 0 to {self.classes - 1}, or {self.ignored} for none",
+                int(row),
             )
 
 

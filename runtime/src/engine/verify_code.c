@@ -84,8 +84,10 @@ static bool addresses_are_sound(const place *at) {
     uint64_t points = 1;
     for (size_t loop = 0; loop < instruction->loops; ++loop) {
         const size_t size = loop_size(at, loop);
-        if (!size || size > INT32_MAX || __builtin_mul_overflow(points, size, &points) ||
-            points > MAX_POINTS) {
+        const bool is_run = loop || (instruction->kernel != FSTEP_KERNEL_TAKE &&
+                                     instruction->kernel != FSTEP_KERNEL_SCATTER);
+        if (!size || size > INT32_MAX ||
+            __builtin_mul_overflow(points, is_run ? size : 1, &points) || points > MAX_POINTS) {
             return false;
         }
     }
