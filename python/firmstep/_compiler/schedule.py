@@ -6,6 +6,7 @@ here changes a bit of any result.
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from .fuse import fuse
 from .memory import Layout, lay_out
@@ -14,7 +15,7 @@ from .segments import Segmenter
 from .shapes import most
 from .stages import Slicing, find_stages
 from .steps import Buffer, Step
-from .timing import LIGHT, cycles
+from .timing import WORTH_THREADS, cycles
 
 
 class Scheduler:
@@ -89,7 +90,7 @@ def _preparations_first(steps: Sequence[Step]) -> list[Step]:
     ready: set[Buffer] = set()
     for step in steps:
         needs = [a.buffer for a in step.reads if a.buffer.region not in ("input", "constant")]
-        is_small = cycles(step) < LIGHT and all(a.buffer.size < LIGHT for a in step.writes)
+        is_small = max(cycles(step), *(a.buffer.size for a in step.writes)) < WORTH_THREADS
         if is_small and ready.issuperset(needs):
             early[step] = None
             writers.subtract(access.buffer for access in step.writes)
@@ -100,4 +101,7 @@ def _preparations_first(steps: Sequence[Step]) -> list[Step]:
             del early[step]
         else:
             wanted.update(access.buffer for access in step.reads)
-    return [*early, *(step for step in steps if step not in early)]
+    return [
+        *(replace(step, prepares=True) for step in early),
+        *(step for step in steps if step not in early),
+    ]

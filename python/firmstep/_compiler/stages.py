@@ -77,8 +77,11 @@ def _finer(step: Step, loop: int) -> Step | None:
     return step.joined(loop) if loop + 1 < last and step.joins(loop) else None
 
 
+@once_per_step
 def _ways_to_slice(step: Step, slicing: Slicing) -> list[tuple[Size, Member]]:
     """Each is an extent and a first member. Where there is a batch, it is what gets sliced."""
+    if step.prepares:
+        return []
     loops = [loop for loop in range(len(step.shape)) if _is_parallel(step, loop)]
     for loop in loops:
         if isinstance(size := step.shape[loop], Rows):
@@ -168,7 +171,7 @@ class _Draft:
         self.before: list[Step] = []  # these need nothing from the stage, and run ahead of it
         self.seen: list[Step] = []
         self.taken: dict[Member, Step] = {}
-        self._first, self._in_turn = first, slicing is not Slicing.INDEPENDENT
+        self._first, self._slicing = first, slicing
         self._summed: set[Buffer] = set()
         self._inside, self._put_off = _Uses(), _Uses()
 
@@ -180,6 +183,8 @@ class _Draft:
     def grow(self, pending: Iterable[Step]) -> None:
         heavy_put_off = False
         for step in pending:
+            if self.seen and self._wants_finer_slices(step):
+                break
             blocked = self._put_off.must_precede(step)
             member = next(self._ways_in(step), None)
             if member and not blocked:
@@ -198,7 +203,17 @@ class _Draft:
         self._drop_strays()
 
     def _has_extent(self, step: Step) -> bool:
+        if isinstance(self.stage.extent, Rows):
+            return any(isinstance(size, Rows) for size, _ in _ways_to_slice(step, Slicing.IN_TURN))
         return any(_is_parallel(*way) for way in self._loops_of_extent(step))
+
+    def _wants_finer_slices(self, step: Step) -> bool:
+        if self._slicing is not Slicing.FINEST or step.kernel != "product":
+            return False
+        ways = _ways_to_slice(step, Slicing.FINEST)
+        return any(
+            isinstance(size, Rows) and most(size) > most(self.stage.extent) for size, _ in ways
+        )
 
     def _loops_of_extent(self, step: Step) -> Iterator[tuple[Step, int]]:
         extent = self.stage.extent
@@ -218,7 +233,7 @@ class _Draft:
         for step, loop in self._loops_of_extent(given):
             if _is_parallel(step, loop):
                 member = Member(step, loop)
-            elif self._in_turn and _can_take_turns(step, loop):
+            elif self._slicing is not Slicing.INDEPENDENT and _can_take_turns(step, loop):
                 member = Member(step, loop, ordered=True)
             else:
                 continue

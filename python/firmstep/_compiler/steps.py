@@ -95,6 +95,7 @@ class Step:
     modes: tuple[str, ...] = ()
     layer: str = ""
     repeats: bool = False  # it recomputes what an earlier step did
+    prepares: bool = False  # it is light, and runs whole before all stages
 
     @cached_property
     def reads(self) -> list[Access]:
