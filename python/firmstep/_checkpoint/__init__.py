@@ -1,0 +1,1 @@
+"""The names by which stored pickles know a `Checkpoint`."""
