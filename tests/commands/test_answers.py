@@ -65,7 +65,9 @@ def test_numbers_are_predicted_under_the_names_of_their_columns(run):
     predicted = run("predict m.trained.onnx t.csv")
     assert predicted["columns"] == ["north", "east", "row"]
     np.testing.assert_allclose(np.array(predicted["rows"])[:, :2], targets, atol=1e-3)
-    assert run("eval m.trained.onnx t.csv").keys() == {"examples", "loss"}
+    measured = run("eval m.trained.onnx t.csv")
+    assert measured.keys() == {"examples", "loss"}
+    assert run("eval m.trained.onnx t.csv --label east north") == measured
 
 
 def test_labels_stay_text_in_a_spreadsheet_and_on_a_terminal(run, capsys):
@@ -117,3 +119,29 @@ def test_an_export_from_scikit_learn_brings_its_classes(run):
     run("train", str(model), "iris.csv", *line.split())
     measured = run("eval iris.onnx iris.csv")
     assert measured["accuracy"] > 0.9 and measured["classes"] == iris.target_names.tolist()
+
+
+@pytest.mark.parametrize("options", ["--columns a?", "--columns az ay ax", "--classes"])
+def test_the_same_names_in_another_order_keep_the_trained_order(options, run):
+    write_csv("clean.csv", LOG)
+    write_csv("turned.csv", [row[::-1] for row in LOG], HEADER[::-1])
+    classes = ACTIVITIES if options == "--classes" else []
+    assert run(f"eval out.fprog turned.csv {options}", *classes) == run("eval out.fprog clean.csv")
+
+
+def test_a_pattern_reads_a_validation_file_in_the_order_of_the_training_file(run):
+    write_csv("clean.csv", LOG)
+    write_csv("turned.csv", [row[::-1] for row in LOG], HEADER[::-1])
+    line = "train net.fprog log.csv --label activity --columns a? --force --validation"
+    assert run(line, "turned.csv") == run(line, "clean.csv")
+
+
+def test_other_columns_may_stand_in_for_the_trained_ones(run):
+    write_csv("clean.csv", LOG)
+    write_csv("renamed.csv", LOG, ["time", "gx", "gy", "gz", "activity"])
+    assert run("eval out.fprog renamed.csv --columns g?") == run("eval out.fprog clean.csv")
+
+
+def test_naming_the_classes_makes_a_model_a_classifier(run):
+    line = "predict net.onnx log.csv --columns a? --classes a b c"
+    assert run(line) == run(f"{line} --loss cross_entropy")

@@ -140,6 +140,8 @@ def test_arrays_may_have_text_labels_or_the_numbers_of_classes(run, refusal):
         ("compile net.onnx --loss mse --force --input-shape 4", "has the shape (rows, 3)"),
         ("compile open.onnx --loss mse", "give --input-shape"),
         ("compile net.fprog", "is not an ONNX model, but a firmstep program"),
+        ("compile out.fprog --c-folder c", "firmstep.load_program(...).save_c_folder(...)"),
+        (f"{TRAIN} --checkpoint run --output net.fprog", "or add --new-data"),
         ("compile m.keras", 'model.export("model.onnx", format="onnx")'),
         ("train m.tflite log.csv", "python -m tf2onnx.convert"),
         ("eval m.pte log.csv", "but an ExecuTorch program; export the model to ONNX"),

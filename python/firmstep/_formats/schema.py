@@ -37,8 +37,14 @@ class Schema(NamedTuple):
         return json.dumps({key: value for key, value in self._asdict().items() if value})
 
     def overridden(self, options: Any) -> "Schema":
-        """By any attributes of the same names that are not None."""
-        given = {key: getattr(options, key, None) for key in self._fields}
+        """By any attributes of the same names that are not None.
+
+        The columns stay, since that option holds patterns, which only a table can resolve.
+        """
+        given = {key: getattr(options, key, None) for key in self._fields if key != "columns"}
+        for key in ("label", "classes"):  # the weights have learned these in the stored order
+            if sorted(given[key] or ()) == sorted(getattr(self, key) or ()):
+                del given[key]
         return self._replace(**{key: value for key, value in given.items() if value is not None})
 
 

@@ -191,6 +191,14 @@ def _text(cell: object) -> str:
     return cell.strip() if isinstance(cell, str) else ""
 
 
+def in_order_of(known: Sequence[str], columns: list[str]) -> list[str]:
+    """The columns that a model was trained on go in the order that it learned. Others stay."""
+    if sorted(map(_key, columns)) != sorted(map(_key, known)):
+        return columns
+    keys = list(map(_key, known))
+    return sorted(columns, key=lambda name: keys.index(_key(name)))
+
+
 def _key(name: str) -> str:
     return unicodedata.normalize("NFC", name).strip().casefold()
 

@@ -17,7 +17,7 @@ from .._engine.inputs import Inputs
 from .._formats.labels import Labels, class_name, encode, listed
 from .._formats.npz import read_inputs
 from .._formats.schema import Schema
-from .._formats.table import Dialect, Table
+from .._formats.table import Dialect, Table, in_order_of
 from ..lowlevel import lib
 from ._options import given, refuse_options
 from ._output import escaped
@@ -119,10 +119,10 @@ def _from_table(
 ) -> Examples:
     label = _label_columns(table, inputs[1:], count, schema)
     not_features = label or [name for name in table.columns if name in (schema.label or ())]
-    if schema.columns is None:
+    if patterns:
+        columns = in_order_of(schema.columns or (), table.matching(patterns, not_features))
+    elif schema.columns is None:
         columns = table.features(not_features)
-    elif patterns:
-        columns = table.matching(patterns, not_features)
     else:
         columns = list(map(table.find, schema.columns))
     window = 1 if schema.window is None else at_least(1, "--window", schema.window)

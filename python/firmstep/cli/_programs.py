@@ -68,6 +68,10 @@ def kind_of_model(path: str) -> kinds.Kind | None:
 def wrong_model(path: str, wanted: str) -> InvalidExternalData:
     kind = kind_of_model(path)
     advice = kind.advice if kind and ".onnx" in kind.advice else "export the model to ONNX"
+    if kind == kinds.PROGRAM:
+        advice = "for a C folder, call firmstep.load_program(...).save_c_folder(...) in Python"
+    elif kind == kinds.CHECKPOINT:
+        advice = "give the model that `firmstep train` wrote"
     found = f", but {kind.title}" if kind else ""
     return InvalidExternalData(f"{path} is not {wanted}{found}; {advice}")
 
@@ -104,7 +108,7 @@ def _compile(args: argparse.Namespace, needs_loss: bool) -> Program:
     if loss is None and signature.outputs[0].shape:  # a scalar is its own loss
         if needs_loss:
             raise InvalidArgument(f"give --loss, as one of {', '.join(_LOSSES)}")
-        loss = "cross_entropy" if signature.classes else "mse"
+        loss = "cross_entropy" if signature.classes or args.classes else "mse"
 
     options = given(args, "train", "freeze", "budget", "threads", "frozen_dtype", *SIZING)
     if "momentum" in options and options.get("optimizer") != "sgd":

@@ -75,7 +75,11 @@ def _outputs(args: argparse.Namespace, trainee: Compiled | Exported, resumed: in
         raise InvalidArgument("--output, --plot and --checkpoint must be different files")
     goes_on = args.new_data and isinstance(trainee, Compiled)  # which knows what it came from
     if args.checkpoint and same_file(output, source) and not goes_on:
-        raise InvalidArgument(f"--output cannot replace {source}, which --checkpoint resumes with")
+        advice = "; name another file, or add --new-data if the data is new"
+        raise InvalidArgument(
+            f"--output cannot replace {source}, which --checkpoint resumes with"
+            + advice * isinstance(trainee, Compiled)
+        )
     # A run that goes on may replace its own results.
     force = args.force or bool(resumed and output.exists() and trainee.gave(output))
     outputs = [checked_output("--output", output, trainee.outputs, force)]
