@@ -164,7 +164,8 @@ def test_weights_can_be_rescued_from_a_file_with_a_bad_moment(opt, cli):
 
 def test_a_model_is_not_overwritten_with_a_checkpoint(opt, cli):
     Path("model.onnx").write_bytes(b"the graph")
-    assert "no .onnx files" in cli("convert run.fstep model.onnx", 1)["message"]
+    message = cli("convert run.fstep model.onnx", 1)["message"]
+    assert "no .onnx files" in message and "module.save(OUT, source=" in message
     assert Path("model.onnx").read_bytes() == b"the graph"
 
 

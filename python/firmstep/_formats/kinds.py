@@ -44,7 +44,7 @@ PTD = Kind("an ExecuTorch data file", rb".{4}FT\d\d", _FROM_EXECUTORCH, ".ptd")
 ONNX = Kind(
     "an ONNX model",
     rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",
-    "only `firmstep plan` reads its tensors",
+    "`firmstep plan` lists its tensors, and `firmstep train` takes it as the model",
     ".onnx",
 )
 JSON = Kind("a JSON file", rb'\s*\{\s*"', "only `firmstep plan` reads an index of shards")

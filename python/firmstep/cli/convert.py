@@ -18,6 +18,10 @@ from ._output import escaped, refuse_to_replace
 
 _BY_EXTENSION = {".safetensors": "safetensors", ".ckpt": "ort", ".ort": "ort"}
 _FOREIGN = {".onnx", ".pte", ".pt", ".pth", ".npz", ".gguf"}
+_TO_ONNX = (
+    "on a session of the same program, call optimizer.load(IN) "
+    "and then module.save(OUT, source=MODEL.onnx)"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _default_target(source: str, output: str) -> str:
     extension = os.path.splitext(output)[1].lower()
     if extension in _FOREIGN:  # which may well be the user's model
-        raise InvalidArgument(f"convert writes no {extension} files; name a format with --to")
+        advice = _TO_ONNX if extension == ".onnx" else "name a format with --to"
+        raise InvalidArgument(f"convert writes no {extension} files; {advice}")
     if not extension:  # as ONNX Runtime names its own
         return "ort" if source == "firmstep" else "firmstep"
     named = _BY_EXTENSION.get(extension, "firmstep")
