@@ -170,3 +170,12 @@ def test_the_order_of_classes(labels, numbers, classes):
 def test_listed_classes_may_look_alike_or_missing():
     labels = Labels(np.array(["a", "NA", "A"]), str)
     assert encode(labels, ["NA", "a", "A"], 3)[0].tolist() == [1, 0, 2]
+
+
+def test_two_columns_of_one_name_are_refused_but_a_numbered_name_is_not(tmp_path):
+    path = tmp_path / "log.csv"
+    path.write_text("x,x_1,activity\n1,2,walk\n3,4,run\n")
+    assert Table(str(path), Dialect()).columns == ["x", "x_1", "activity"]
+    path.write_text("x,activity,Activity\n1,0,0\n3,1,1\n")
+    with pytest.raises(firmstep.InvalidExternalData, match="two columns called 'activity'"):
+        Table(str(path), Dialect())

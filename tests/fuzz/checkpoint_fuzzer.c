@@ -96,7 +96,7 @@ static void try_to_load(uint8_t *bytes, size_t size) {
     const bool verifies = fstep_verify_checkpoint(&medium, NULL) == FSTEP_OK;
     for (int mode = 0; mode < (opens ? 3 : 1); ++mode) {
         fstep_optimizer *optimizer = create(reader.summary, mode == 1);
-        const fstep_contents contents = {&table, mode != 1, &note, mode != 1, mode == 2};
+        const fstep_contents contents = {&table, mode != 1, &note, mode != 1, mode == 2, false};
         fstep_error error;
         before = world;
         if (fstep_load(optimizer, &contents, &medium, &error) != FSTEP_OK) {

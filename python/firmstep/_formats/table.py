@@ -5,6 +5,7 @@ import glob
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -84,11 +85,26 @@ class Table:
             if not self.columns:
                 raise InvalidExternalData(f"{path} has no header that names its columns")
         self._by_key = {_key(name): name for name in reversed(self.columns)}
+        if kind != PARQUET and any(re.search(r"_\d+$", name) for name in self.columns):
+            self._refuse_repeated_names()
 
-    def _select(self, expressions: Sequence[str], rest: str = "") -> dict[str, Any]:
+    def _refuse_repeated_names(self) -> None:
+        """DuckDB would call a second `x` `x_1`, and a second label could pass for a feature."""
+        header = self._select(
+            ["*"], "LIMIT 1", self._source.replace("header = true", "header = false")
+        )
+        names = Counter(_key(name) for cells in header.values() if (name := _text(cells[0])))
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise InvalidExternalData(
+                f"{self.path} has two columns called {repeated[0]!r}; rename one"
+            )
+
+    def _select(
+        self, expressions: Sequence[str], rest: str = "", source: str = ""
+    ) -> dict[str, Any]:
         import duckdb
 
-        query = f"SELECT {', '.join(expressions)} FROM {self._source} {rest}"
+        query = f"SELECT {', '.join(expressions)} FROM {source or self._source} {rest}"
         try:
             return dict(self._database.execute(query, self._arguments).fetchnumpy())
         except (duckdb.Error, UnicodeError) as error:

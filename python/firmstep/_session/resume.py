@@ -17,7 +17,8 @@ from .replay import catch_up
 
 _PROPERTY = "firmstep.fit"
 _SECONDS_BETWEEN_SAVES = 30
-_UNSHOWN = "data", "model", "frozen parameters"  # whose checksums would tell a reader nothing
+#: Their checksums would tell a reader nothing.
+_UNSHOWN = "data", "model", "program", "frozen parameters"
 _OF_THE_DATA = {"data", "batch size", "seed"}
 
 

@@ -117,7 +117,7 @@ static void wrap_the_sequence(void) {
         fstep_medium medium = store;                                                               \
         fstep_tensor tensors[2] = {gradients[0], gradients[0]};                                    \
         tensors[0].name = "b", tensors[1].name = "a";                                              \
-        fstep_contents given = {tensors, 2, &property, 1, false};                                  \
+        fstep_contents given = {tensors, 2, &property, 1, false, false};                           \
         change;                                                                                    \
         CHECK(call(optimizer, &given, &medium, NULL) == (fstep_status)((why) >> 8));               \
         CHECK(call(optimizer, &given, &medium, &error) && error.reason == (why));                  \
