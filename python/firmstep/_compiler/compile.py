@@ -13,8 +13,8 @@ from .._engine.plan import optimizer_plan
 from .._engine.program import Program
 from ..lowlevel import lib
 from .build import build
-from .graph import Noise, nodes_of
-from .model import Model, build_model, with_rows
+from .model import build_model
+from .source_checks import confirm, fewest_rows
 from .trace import FrontEnd
 
 _THREADS = 8  # to plan for, unless the user says; the machine that compiles must not matter
@@ -64,10 +64,11 @@ def compile(
     if source:
         notes["onnx source"] = source.fingerprint(graphs.state_names)
         notes |= getattr(front, "notes", {})
-    program = Program(build(graphs, _fewest_rows(front, graphs, batch), threads, notes))
+    fewest = fewest_rows(front, graphs, batch)
+    program = Program(build(graphs, fewest, threads, notes))
+    if not rounded and (confirmed := confirm(program, front, graphs, batch, fewest)) != fewest:
+        program = Program(build(graphs, confirmed, threads, notes))
     program.image.source = source
-    if not rounded:
-        _compare_with_source(program, front, graphs, batch)
     return program
 
 
@@ -103,33 +104,3 @@ def _front_end(model: Any, *options: Any) -> FrontEnd:
     from .from_torch import TorchModel
 
     return TorchModel(model, *options)
-
-
-def _fewest_rows(front: FrontEnd, model: Model, batch: Sequence[Array]) -> tuple[int, int]:
-    """One row is enough unless the model itself refuses it, as batch norm does in training."""
-    if model.fixed_rows or model.rows == 1:
-        return model.rows, model.rows
-    losses = [front.own_loss(with_rows(batch, 1), training) for training in (True, False)]
-    return 2 if losses[0] is None else 1, 2 if losses[1] is None else 1
-
-
-def _compare_with_source(
-    program: Program, front: FrontEnd, model: Model, batch: Sequence[Array]
-) -> None:
-    """A net for what tracing cannot see, such as a branch that is taken only for a single row."""
-    module = program.session(threads=1, budget=1 << 62).module
-    routines = program.image.header.routines
-    for training, graph in ((False, model.evaluation), (True, model.training)):
-        if any(isinstance(node.op, Noise) for node in nodes_of(graph.values())):
-            continue
-        fewest = routines[lib.FSTEP_TRAINING if training else lib.FSTEP_EVALUATION].fewest_rows
-        for rows in {fewest} - {model.rows} if training else {fewest, model.rows}:
-            some = with_rows(batch, rows) if rows != model.rows else batch
-            ours = module.forward_backward(*some)[0] if training else module.evaluate(*some)
-            theirs = front.own_loss(some, training)
-            if theirs is not None and abs(ours - theirs) > 1e-2 * abs(theirs) + 1e-4:
-                raise InvalidArgument(
-                    f"cannot compile the model: on {rows} of the example's rows its loss is "
-                    f"{theirs:.6g}, but that of its graph is {ours:.6g}. Does it treat that number "
-                    "of rows specially, or compute something outside its graph?"
-                )

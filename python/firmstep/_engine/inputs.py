@@ -93,5 +93,5 @@ class Inputs:
                 f"the batch has {rows} rows, but the program takes at most {self.rows[-1]}; "
                 "use fit, which cuts data into batches, or compile with a larger example"
             )
-        why = ", as batch norm needs" if rows else ""
+        why = ", as batch norm needs, or code that treats one row specially" if rows else ""
         return f"the batch has {rows} rows, but the model takes at least {self.rows[0]}{why}"

@@ -51,7 +51,7 @@ class Predictor:
                 by_row[start : part.stop] = self._some(run, arrays, part)
                 if not start and not self._are_independent(run, arrays, by_row[: part.stop]):
                     raise self._only_batches(
-                        rows, "a row's output depends on the rest of its batch"
+                        rows, "a row's output depends on the rest of its batch, or on noise"
                     )
         return result.astype(self._dtype, copy=False)
 
