@@ -307,6 +307,10 @@ LOOKUPS = {
     "scatter_add": lambda x, i: x[:, 0].scatter_add(1, i, x[:, 1, :3]),
     "index_add": lambda x, i: x * x.mean(0).index_add(0, i[:, 0], x[:, 1], alpha=2),
     "index_put": lambda x, i: x * x.mean(0).index_put([i[:, 0] - 4], x[:, 1], accumulate=True),
+    "no indices": lambda x, i: (x[:, 0].scatter_add(1, i[:, :0], x[:, 1, :0]), assign(x, [], 1.0)),
+    "one into each row": lambda x, i: assign(x + 0, (rows(x), i[:, 0] - 4), x[:, 1] * 3),
+    "several indices apart": lambda x, i: assign(x + 0, (rows(x), slice(None), i[:, 1]), 2.0),
+    "a table of places": lambda x, i: x.index_put([rows(x)[:, None], i], x[:, :3], accumulate=True),
 }
 
 

@@ -202,6 +202,30 @@ def test_inputs_keep_their_types():
     assert names == ["float32", "float32", "int64", "int32", "uint8", "bool"]
 
 
+SINGLE_ROWS = {
+    "a branch": lambda _, x: x * 2 if len(x) == 1 else x,
+    "a guarded divisor": lambda _, x: x / max(len(x) - 1, 1),
+    "a squeezed batch": lambda _, x: x[:, :1].squeeze().softmax(0).view(-1, 3),
+    "a skipped norm and dropout": lambda norm, x: F.dropout(norm(x) if len(x) > 1 else x, 0.5),
+}
+
+
+@pytest.mark.parametrize("function", SINGLE_ROWS.values(), ids=SINGLE_ROWS)
+def test_a_single_row_that_the_model_treats_specially_is_not_taken(function):
+    x = torch.randn(ROWS, 2, 3)
+    session = firmstep.compile(Probe(function, (2, 3), nn.BatchNorm1d(2)), (x,)).session()
+    session.train_step(x[:2])
+    with pytest.raises(firmstep.InvalidArgument, match=r"at least 2, .* treats one row specially"):
+        session.train_step(x[:1])
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_weight_with_no_elements():
+    model = Probe(lambda layer, x: x + layer(x[:, :0]), (4,), nn.Linear(0, 4))
+    trained = ["gain", "shift", "layers.0.bias"]
+    assert_trains_like_torch(randomised(model), (torch.randn(ROWS, 4),), trained=trained)
+
+
 def table(x):
     return x.mean(0)
 
@@ -213,6 +237,7 @@ BAD_NUMBERS = {
     "an embedding": (lambda x, i: F.embedding(i, table(x)[:, None]), -1),
     "an index": (lambda x, i: table(x)[i], -5),
     "one of two indices": (lambda x, i: table(x).view(2, 2)[i * 0, i], 2),
+    "a place": (lambda x, i: x.index_put([i * 0, i], x[:, 0], accumulate=True), 4),
     "one_hot": (lambda x, i: x * F.one_hot(i, 4), 4),
     "a product past 2^24": (lambda x, i: x * (i * 4097 % 7 == 0)[:, None], 4097),
     "a cast past 2^24": (lambda x, i: x * ((i * 1e6).long() == 1)[:, None], 17),

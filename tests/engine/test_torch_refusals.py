@@ -82,6 +82,7 @@ FUNCTIONS = {
     "numpy": (lambda _, x: x.detach().numpy(), READS_A_VALUE),
     "asarray": (lambda _, x: np.asarray(x.detach()), READS_A_VALUE),
     "dlpack": (lambda _, x: np.from_dlpack(x.detach()), READS_A_VALUE),
+    "a distribution": (lambda _, x: torch.distributions.Normal(x, 1), "validate_args=False"),
     "equal": (lambda _, x: torch.equal(x, x.flip(0)), READS_A_VALUE),
     "a tensor of values": (lambda _, x: x * torch.tensor([x.sum()]), READS_A_VALUE),
     "a Tensor of values": (lambda _, x: x * torch.Tensor([x.sum()]), READS_A_VALUE),
@@ -212,6 +213,12 @@ def test_weights_that_are_not_float32(dtype):
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_a_sparse_buffer():
+    model = Odd(lambda f, x: (f.links @ x.T).T, links=lambda _: nn.Buffer(torch.eye(4).to_sparse()))
+    with pytest.raises(firmstep.InvalidArgument, match="'links' is sparse"):
+        firmstep.compile(model, BATCH, loss="mse")
+
+
 def test_torchscript():
     with pytest.raises(firmstep.InvalidArgument, match=r"layer '0' .* it is TorchScript"):
         TorchModel(nn.Sequential(torch.jit.script(nn.Linear(4, 4))))

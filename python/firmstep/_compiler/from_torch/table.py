@@ -34,6 +34,7 @@ _ADVICE = {
     "_has_compatible_shallow_copy_type": "it assigns to .data; update a buffer with copy_",
     "embedding_renorm": "max_norm changes the weight in forward; normalize the result instead",
     "embedding_bag": "embedding_bag is not supported; use an Embedding, and sum its rows",
+    "_is_all_true": "it checks a tensor's values; give a distribution validate_args=False",
     "view.dtype": "it reads a tensor's bytes as another type; convert the values with .to()",
 }
 

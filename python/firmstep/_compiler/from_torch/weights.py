@@ -32,6 +32,8 @@ class Weights:
                 raise InvalidArgument(f"'{name}' has no shape yet; run the model on a batch first")
             if not tensor.is_cpu:
                 raise InvalidArgument(f"'{name}' is on {tensor.device}; call model.cpu() first")
+            if tensor.layout != torch.strided:
+                raise InvalidArgument(f"'{name}' is sparse; keep it as .to_dense() gives it")
             self._by_storage.setdefault(tensor.untyped_storage().data_ptr(), []).append(name)
         chosen = _trained(model, train, freeze)
         self.trained = {name for name, value in self.parameters.items() if id(value) in chosen}
@@ -96,7 +98,7 @@ class Weights:
 def _trained(model: nn.Module, train: Sequence[str], freeze: Sequence[str]) -> set[int]:
     """The ids of the chosen parameters. A tied one may be matched by any of its names."""
     named = model.named_parameters(remove_duplicate=False)
-    floats = {name: value for name, value in named if value.is_floating_point()}
+    floats = {name: value for name, value in named if value.is_floating_point() and value.numel()}
     if not floats:
         raise InvalidArgument("the model has no floating-point parameters to train")
     wanted = matching([*floats], train) or {n for n, value in floats.items() if value.requires_grad}

@@ -66,7 +66,7 @@ def embedding(table: Node, indices: Node, untrained_row: int | None) -> Node:
 
 def wrapped(index: Node, size: int) -> Node:
     """A negative index counts from the end."""
-    if (values := known(index)) is not None and values.min() >= 0:
+    if (values := known(index)) is not None and (values >= 0).all():
         return index
     return where(less(index, 0), index + size, index)
 
@@ -81,6 +81,8 @@ def gather(x: Node, axis: int, index: Node) -> Node:
 
 def scatter_add(shape: Shape, axis: int, index: Node, values: Node) -> Node:
     """Zeros, to which each value is added at its index along `axis`."""
+    if 0 in index.shape:
+        return filled(shape, 0)
     return Node(Scatter(axis % len(shape)), (values, index), shape)
 
 

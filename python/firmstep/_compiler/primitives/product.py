@@ -10,7 +10,7 @@ from ..._base.tensors import Array
 from ..graph import Lowering, Node, Op
 from ..shapes import Ints, Rows, Shape, Size, elements, most, rows_first
 from ..steps import Access, Apply, Expression, Step
-from .movement import permute, sum_over
+from .movement import filled, permute, sum_over
 
 Labels = tuple[int | None, ...]
 
@@ -145,6 +145,8 @@ def einsum(
     summed.sort(key=lambda label: not isinstance(sizes[label], Rows))
     loops = [*result_axes, *summed]
     shape = tuple(sizes.get(label, 1) for label in result_axes)
+    if 0 in sizes.values():
+        return filled(shape, 0) + (start or 0)
     shared = a_sizes.keys() & b_sizes.keys()
 
     # The kernel gains by using a value for many results. Without that, plain arithmetic is better.

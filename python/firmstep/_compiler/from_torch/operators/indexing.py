@@ -9,11 +9,11 @@ from ...._base.errors import InvalidArgument
 from ...._tracing.layers import SHAPE_FROM_DATA
 from ...graph import Node, Operand, constant
 from ...layers import indexing
-from ...layers.indexing import gather, index_arrays, known, scatter_add, wrapped
+from ...layers.indexing import EXACT, gather, index_arrays, known, positions, scatter_add, wrapped
 from ...primitives.elementwise import maximum, where
 from ...primitives.indexing import index_select
 from ...primitives.movement import assemble, broadcast, filled, narrow, permute, placed, reshape
-from ...shapes import full, most
+from ...shapes import elements, full, most
 from .call import Call, Rules, require
 
 _MASKS = (torch.bool, torch.uint8)
@@ -73,18 +73,26 @@ def _index_add(x: Node, axis: int, index: Node, values: Node, *, alpha: float = 
 def _index_put(
     x: Node, indices: Sequence[Node | None], values: Node, accumulate: bool, *, call: Call
 ) -> Node:
-    given = [(axis, index) for axis, index in enumerate(indices) if index]
-    require(len(given) == 1, "assigning through several index tensors at once")
-    ((axis, index),) = given
-    if call.dtypes[1][axis] in _MASKS and values.rank <= (after := x.rank - axis - index.rank):
+    (axis, index), *others = [(axis, index) for axis, index in enumerate(indices) if index]
+    after = x.rank - axis - index.rank
+    if not others and call.dtypes[1][axis] in _MASKS and values.rank <= after:
         mask = permute(index, [*range(index.rank), *[None] * after])
         return where(mask, x + values if accumulate else values, x)
     arrays = _arrays(indices, call)
-    require(len(arrays) == 1 and arrays[axis].rank == 1, "assigning through a table of indices")
-    index = wrapped(arrays[axis], most(x.shape[axis]))
-    shape = full((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
-    arguments = x, axis, _along(index, axis, shape), broadcast(values, shape)
-    return _scatter_add(*arguments) if accumulate else _scatter(*arguments, call=call)
+    if len(arrays) == 1 and arrays[axis].rank == 1:
+        index = wrapped(arrays[axis], most(x.shape[axis]))
+        shape = full((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
+        arguments = x, axis, _along(index, axis, shape), broadcast(values, shape)
+    else:  # the same indices, in a table of positions, give the place of each value
+        require(elements(x.shape) <= EXACT, "assigning through several indices into 2^24 elements")
+        places = index_arrays(reshape(positions(elements(x.shape)), x.shape), arrays)
+        arguments = _flat(x), 0, _flat(places), _flat(broadcast(values, places.shape))
+    result = _scatter_add(*arguments) if accumulate else _scatter(*arguments, call=call)
+    return reshape(result, x.shape)
+
+
+def _flat(x: Node) -> Node:
+    return reshape(x, [elements(x.shape)])
 
 
 RULES: Rules = {
