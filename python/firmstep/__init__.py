@@ -1,4 +1,4 @@
-"""Adam, AdamW and SGD for training inside a fixed memory budget."""
+"""Training inside a fixed memory budget, from microcontroller to desktop CPU."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

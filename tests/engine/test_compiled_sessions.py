@@ -266,3 +266,14 @@ def test_a_model_that_gives_only_its_loss_cannot_predict():
     x = np.ones((64, 250), np.float32)
     with pytest.raises(InvalidArgument, match="has nothing to predict"):
         firmstep.compile(Masks(), [x]).session().predict(x)
+
+
+def test_a_prediction_keeps_its_rows_apart_though_the_model_squeezes_out_its_only_one():
+    class Squeezed(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x).squeeze()
+            return y.square().mean(), y
+
+    model, x = Squeezed(4, 3), torch.randn(5, 4)
+    predicted = firmstep.compile(model, x[:1]).session().predict(x)
+    np.testing.assert_allclose(predicted, model(x)[1].detach(), atol=1e-6)

@@ -26,6 +26,8 @@ class Predictor:
             self._tensors = [
                 _by_rows(t, rows) if t.sizes[:1] == (rows,) else t for t in self._tensors
             ]
+            if rows == 1 and self._output.sizes[:1] != (1,):  # the model squeezed its one row out
+                self._output = self._output._replace(sizes=(1, *self._output.sizes))
             self._output = _by_rows(self._output, rows)
 
     def predict(self, run: Run, given: Sequence[Any]) -> Array:
