@@ -356,6 +356,12 @@ def mask_after_accumulation(opt, weight):
     return node
 
 
+def clip_after_accumulation(opt, weight):
+    node = torch.autograd.graph.get_gradient_edge(weight).node
+    node.register_hook(lambda *_: clip(opt))
+    return node
+
+
 def wrap_step(opt, weight):
     step = opt.step
     opt.step = wraps(step)(lambda *arguments: (clip(opt), step(*arguments)))
@@ -367,7 +373,9 @@ def wrap_step(opt, weight):
         lambda opt, _: opt.register_step_pre_hook(clip),
         lambda opt, w: opt.register_step_post_hook(lambda *_: w.data.add_(w.grad)),
         lambda _, w: w.register_post_accumulate_grad_hook(mask),
+        lambda opt, w: w.register_post_accumulate_grad_hook(lambda _: clip(opt)),
         mask_after_accumulation,
+        clip_after_accumulation,
         wrap_step,
     ],
 )

@@ -1,8 +1,8 @@
 """Stepping during backward, so that the gradients never all exist at once.
 
 The rule: a weight is updated early only if no other tensor has its memory, and the graph has none
-of the user's code left to run. Otherwise it waits. Hooks do not show in the graph, so an updated
-weight is also locked until backward ends, and reading it is an error.
+of the user's code left to run. Otherwise it waits. Most hooks do not show in the graph, so an
+updated weight is also locked until backward ends, and reading it is an error.
 """
 
 from collections import Counter
@@ -20,7 +20,7 @@ from torch.nn import Parameter
 
 from .._base.errors import InvalidState
 from ._core import Slot
-from ._internals import saved_by, storage_users, without_subclasses
+from ._internals import as_plain_tensors, hooks_of, saved_by, storage_users
 
 Node = Any
 
@@ -93,8 +93,9 @@ def _graph_of(loss: Tensor) -> dict[Node, list[Node]]:
 
 
 def _unknown_readers(nodes: dict[Node, Any], slots: list[Slot], user_code: bool) -> set[Node]:
-    """The nodes that may read any weight: custom functions, and checkpoints or other hooks on saved
-    tensors. Also those that borrow a weight's memory from NumPy, which torch does not count."""
+    """The nodes that may read any weight: custom functions, hooks on `.grad`, and checkpoints or
+    other hooks on saved tensors. Also those that borrow a weight's memory from NumPy, which torch
+    does not count as an alias."""
     starts = np.array([slot.parameter.data_ptr() for slot in slots])
     ends = starts + [slot.parameter.nbytes for slot in slots]
 
@@ -108,8 +109,21 @@ def _unknown_readers(nodes: dict[Node, Any], slots: list[Slot], user_code: bool)
         start = storage.data_ptr()
         return bool(np.any((starts < start + storage.nbytes()) & (start < ends)))
 
-    custom = {node for node in nodes if user_code and isinstance(node, BackwardCFunction)}
-    return custom | {node for node in nodes if any(map(is_unknown, saved_by(node)))}
+    def may_read(node: Node) -> bool:
+        if user_code and (isinstance(node, BackwardCFunction) or _has_late_hooks(node)):
+            return True
+        return any(map(is_unknown, saved_by(node)))
+
+    return set(filter(may_read, nodes))
+
+
+def _has_late_hooks(node: Node) -> bool:
+    """Whether the node stores a gradient in `.grad`, and then runs hooks."""
+    if not hasattr(node, "variable"):
+        return False
+    return any(
+        map(hooks_of, (node.register_hook, node.variable.register_post_accumulate_grad_hook))
+    )
 
 
 class _Locked(Parameter):
@@ -120,9 +134,9 @@ class _Locked(Parameter):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ in ("__get__", "size", "dim", "numel"):
-            with without_subclasses():
-                if not isinstance(answer := func(*args, **(kwargs or {})), Tensor):
-                    return answer
+            answer = as_plain_tensors(partial(func, *args, **(kwargs or {})))
+            if not isinstance(answer, Tensor):
+                return answer
         raise InvalidState(
             f"backward used parameter {cls.label!r} after its update, in a hook or checkpoint that "
             "backward_and_step_per_tensor could not foresee; use loss.backward() and step(), or if "

@@ -1,5 +1,6 @@
 """Lets `entry["exp_avg"]` read an int8 moment, whose entry holds only its encoded bytes."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._base.errors import InvalidState
-from ._internals import is_sharded, tensors_in, without_subclasses, write_count
+from ._internals import as_plain_tensors, is_sharded, write_count
 from ._moments import Moment
 
 
@@ -48,19 +49,22 @@ class DecodedMoment(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        copies = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, cls)]
-        with without_subclasses():
-            before = [(write_count(copy), copy.data_ptr()) for copy in copies]
-            result = func(*args, **(kwargs or {}))
-            if before != [(write_count(copy), copy.data_ptr()) for copy in copies]:
-                raise InvalidState(
-                    "an int8 moment is read as a decoded copy, so an edit in place would be lost; "
-                    'assign to its key, as in state[p]["exp_avg"] = state[p]["exp_avg"] * 0'
-                )
-            storages = [copy.untyped_storage() for copy in copies]
-            for tensor in tensors_in(result):
-                if tensor.layout == torch.strided and tensor.untyped_storage() in storages:
-                    tensor.__class__ = cls
+        return as_plain_tensors(partial(cls._call, func, args, kwargs or {}))
+
+    @classmethod
+    def _call(cls, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        copies = [t for t in _tensors_in([args, *kwargs.values()]) if isinstance(t, cls)]
+        before = [(write_count(copy), copy.data_ptr()) for copy in copies]
+        result = func(*args, **kwargs)
+        if before != [(write_count(copy), copy.data_ptr()) for copy in copies]:
+            raise InvalidState(
+                "an int8 moment is read as a decoded copy, so an edit in place would be lost; "
+                'assign to its key, as in state[p]["exp_avg"] = state[p]["exp_avg"] * 0'
+            )
+        storages = [copy.untyped_storage() for copy in copies]
+        for tensor in _tensors_in(result):
+            if tensor.layout == torch.strided and tensor.untyped_storage() in storages:
+                tensor.__class__ = cls
         if isinstance(result, np.ndarray):
             result.flags.writeable = False
         return result
@@ -70,3 +74,9 @@ class DecodedMoment(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
+
+
+def _tensors_in(value: object) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _tensors_in(item)]
+    return [value] if isinstance(value, Tensor) else []

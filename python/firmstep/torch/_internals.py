@@ -7,22 +7,36 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch._C._autograd import _profiler_enabled
-from torch._C._dynamo.guards import TensorGuards
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._pytree import tree_leaves
+from torch._C._dynamo import guards
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 EXTENSION_PATH = torch._C.__file__
 is_profiling = _profiler_enabled
-without_subclasses = torch._C.DisableTorchFunctionSubclass
+#: A number that changes with every edit of a dict.
+dict_version = guards.dict_version
+
+
+def hooks_of(register: Callable[..., Any]) -> dict[int, Any]:
+    """The live dict in which this function keeps its hooks."""
+    with register(lambda *_: None) as handle:
+        return cast(dict[int, Any], handle.hooks_dict_ref())
+
+
+_GLOBAL_PRE_HOOKS = hooks_of(register_optimizer_step_pre_hook)
+_GLOBAL_POST_HOOKS = hooks_of(register_optimizer_step_post_hook)
 
 
 def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-    )
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _GLOBAL_PRE_HOOKS or _GLOBAL_POST_HOOKS)
+
+
+def as_plain_tensors(function: Callable[[], Any]) -> Any:
+    """Calls the function with no subclass's `__torch_function__` in force."""
+    return torch.nn.Parameter.__torch_function__(function, (), (), {})  # type: ignore[no-untyped-call]
 
 
 def tell_schedulers_of_step(optimizer: Any) -> None:
@@ -35,7 +49,7 @@ def guard(tensors: list[Tensor]) -> Callable[..., bool]:
 
     It is torch.compile's own check, and takes a seventh of the time of comparing in Python.
     """
-    return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def is_sharded(tensor: object) -> bool:
@@ -59,10 +73,6 @@ def sharded_like(parameter: Tensor, part: Tensor) -> Tensor:
     whole: Any = torch.empty_like(parameter, dtype=part.dtype)
     whole._local_tensor = part
     return cast(Tensor, whole)
-
-
-def tensors_in(nested: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nested) if isinstance(leaf, Tensor)]
 
 
 def write_count(tensor: Tensor) -> int:

@@ -71,7 +71,7 @@ class Moment(NamedTuple):
                 yield start, part.take(torch.arange(start, end, device=part.device)).float().cpu()
 
     def check(self, tensor: Tensor, name: str) -> None:
-        if fault := self._fault_of_form(tensor) or self._fault_of_values(tensor):
+        if fault := self._fault_of_form(tensor) or self._fault_of_values(local(tensor)):
             raise InvalidArgument(f"{self.key} of parameter {name!r} {fault}")
 
     def _fault_of_form(self, tensor: Tensor) -> str | None:
@@ -86,10 +86,10 @@ class Moment(NamedTuple):
             return f"has the shape {tuple(local(tensor).shape)}, not {tuple(shape)}"
         return None
 
-    def _fault_of_values(self, tensor: Tensor) -> str | None:
-        pieces: Iterable[tuple[int, Tensor]] = [(0, part := local(tensor))]
+    def _fault_of_values(self, part: Tensor) -> str | None:
+        pieces: Iterable[tuple[int, Tensor]] = [(0, part)]
         if part.dtype not in (torch.float32, torch.bfloat16) or not part.numel():
-            pieces = self._pieces(tensor)
+            pieces = self._pieces(part)
         for _, piece in pieces:
             # aminmax is faster, but would copy a tensor that is not row-major.
             ends = piece.aminmax() if piece.is_contiguous() else (piece.amin(), piece.amax())

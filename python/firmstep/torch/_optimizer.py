@@ -89,7 +89,7 @@ class Optimizer(torch.optim.Optimizer):
         if not hasattr(self, "_live"):  # the constructor reserves for all groups at once
             return
         try:
-            with self._lock, self._editing(self.state), self._ranks.together():
+            with self._core_lock, self._editing(self.state), self._ranks.together():
                 self._check_edits(self.param_groups, self.state)
         except BaseException:
             self.param_groups.pop()
@@ -197,7 +197,7 @@ class Optimizer(torch.optim.Optimizer):
         if has_step_hooks(self) or _has_own_step(self):  # they may need every gradient
             self._backward_then_step(loss)
         else:
-            with self._lock:
+            with self._core_lock:
                 self._step_during_backward(loss, wait_for_recomputation)
 
     def _step_during_backward(self, loss: Tensor, wait_for_user_code: bool) -> None:
@@ -242,7 +242,7 @@ class Optimizer(torch.optim.Optimizer):
 
     # ---- Following edits of param_groups and state ----
 
-    def _check_edits(self, groups: list[ParamGroup], state: State) -> None:
+    def _check_edits(self, groups: list[ParamGroup], state: State, loading: bool = False) -> None:
         """Checks all that was edited, and reserves its memory, until it is kept or undone."""
         parameters = self._parameters
         for group in groups:
@@ -256,7 +256,7 @@ class Optimizer(torch.optim.Optimizer):
         if not same:
             self._ranks.look_for_mesh(groups)
             parameters.arrange(groups, self._live.has_history)
-        self._live.check(parameters.core, parameters.slots, state)
+        self._live.check(parameters.core, parameters.slots, state, loading)
 
     def _keep_edits(self, state: State) -> None:
         if self._live.pending is not None:
@@ -277,7 +277,7 @@ class Optimizer(torch.optim.Optimizer):
             self._undo_edits()
 
     @property
-    def _lock(self) -> Any:
+    def _core_lock(self) -> Any:
         return self._parameters.core.handle.lock
 
     # ---- Memory and options ----
@@ -289,7 +289,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def allocate_state(self) -> None:
         """Reserves now the state that was deferred, and that of newly unfrozen parameters."""
-        with self._lock, self._editing(self.state):
+        with self._core_lock, self._editing(self.state):
             self._check_edits(self.param_groups, self.state)
             self._parameters.core.handle.call(lib.fstep_allocate_state)
 
@@ -329,7 +329,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: StateDict) -> None:
         """Loads all of a state dict or none, converting it to this optimizer's `state_dtype`."""
-        with self._lock, self.register_load_state_dict_pre_hook(lambda _, saved: seal(saved)):
+        with self._core_lock, self.register_load_state_dict_pre_hook(lambda _, saved: seal(saved)):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -345,20 +345,20 @@ class Optimizer(torch.optim.Optimizer):
         saved = dict(saved)
         groups: list[ParamGroup] = saved["param_groups"]
         state = defaultdict(dict, {key: unseal(entry) for key, entry in saved["state"].items()})
-        if "options" in saved:
-            self._set_up(saved["defaults"], saved.pop("options"), Ranks())
-        else:
+        if loading := "options" not in saved:
             for group, present in zip(groups, self.param_groups, strict=True):
                 complete(group, present, self.defaults)
                 settings_of(self._parameters.algorithm, group)
                 find_position(group, state)
+        else:
+            self._set_up(saved["defaults"], saved.pop("options"), Ranks())
         for group in groups:
             for key in _KEYWORDS & group.keys():  # a state dict sets no options
                 del group[key]
         # Like a checkpoint, a state dict opens even if its decay is too strong for a step to take.
         undecayed = [group | {"weight_decay": 0} for group in groups]
         with self._editing(state):
-            self._check_edits(undecayed, state)
+            self._check_edits(undecayed, state, loading)
             super().__setstate__({**saved, "state": state})
         self._schedules.start(groups)
 

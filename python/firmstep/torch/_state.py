@@ -4,9 +4,7 @@ Loading a state dict is one way to put something there. Wrappers and users also 
 delete them and edit them in place, and all of that must mean what it means in torch.
 """
 
-from collections.abc import Iterable, MutableMapping
-from itertools import chain
-from operator import is_
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ._core import Core, Slot
-from ._internals import local
+from ._internals import dict_version, local
 from ._tensors import addresses
-from ._views import FLOAT32_LIMIT, Views
+from ._views import FLOAT32_LIMIT, Checked, Views
 
 State = MutableMapping[Tensor, Any]
 
@@ -28,8 +26,8 @@ class LiveState:
     """Following an edit has two halves: `check` may refuse it, and then `take` cannot fail."""
 
     def __init__(self) -> None:
-        #: By index, the views, step count and moments of each entry that is yet to be taken.
-        self.pending: dict[int, tuple[Views, int, dict[str, Tensor]]] | None = None
+        #: By index, each entry that is yet to be taken, and the views that it is for.
+        self.pending: dict[int, tuple[Views, Checked]] | None = None
         self._views: dict[int, Views] = {}  # by the id of each parameter that has history
         self._counts = np.zeros(0, np.float32)  # each "step" tensor is a cell of this
         self._to_show: set[int] = set()  # indices whose entries are yet to appear, or are shared
@@ -42,36 +40,32 @@ class LiveState:
     def is_as_before(self, state: State) -> bool:
         return (
             state is self._seen
-            and not self._is_shared  # for then another process may have stepped
-            and all(map(is_, chain.from_iterable(self._contents), self._seen_contents))
+            and list(map(dict_version, self._dicts)) == self._seen_versions
             and addresses(self._watched) == self._seen_addresses
             and self._counts.tobytes() == self._seen_counts
         )
 
     def _remember(self, state: State) -> None:
-        entries = [entry.values() for entry in state.values() if isinstance(entry, dict)]
-        # A dict's views follow it. The marker at the end shows up any change in length.
-        self._contents: list[Iterable[Any]] = [state.keys(), state.values(), *entries, [object()]]
-        self._seen_contents = list(chain.from_iterable(self._contents))
+        self._dicts = [one for one in (state, *state.values()) if isinstance(one, dict)]
+        self._seen_versions = list(map(dict_version, self._dicts))
         self._watched = [local(t) for views in self._views.values() for t in views.tensors.values()]
         self._seen_addresses = addresses(self._watched)
         self._seen_counts = self._counts.tobytes()
-        self._is_shared = any(views.shared for views in self._views.values())
-        self._seen = state
+        # Another process may change shared state, and only a dict shows that it was edited.
+        is_shared = any(views.shared for views in self._views.values())
+        self._seen = state if isinstance(state, dict) and not is_shared else None
 
     # ---- From torch to the core ----
 
-    def check(self, core: Core, slots: list[Slot], state: State) -> None:
+    def check(self, core: Core, slots: list[Slot], state: State, loading: bool) -> None:
         """Checks the entries, and reserves their memory."""
-        # torch.distributed.checkpoint reads into the live tensors, and then loads those.
-        loading, self._seen = state is not self._seen, None
-        self._contents, self._seen_contents, self._watched = [], [], []
+        self._seen, self._dicts, self._watched = None, [], []
         pending = {}
         for index, slot in enumerate(slots):
             if (entry := state.get(slot.parameter)) or id(slot.parameter) in self._views:
                 views = self._views_of(core, slot)
-                pending[index] = views, *views.read(entry or {}, check_live=loading)
-        core.reserve([slots[index] for index, (*_, sources) in pending.items() if sources])
+                pending[index] = views, views.read(entry or {}, loading)
+        core.reserve([slots[index] for index, (_, entry) in pending.items() if entry.moments])
         self.pending = pending
 
     @torch.inference_mode(False)  # the tensors outlive this step
@@ -80,9 +74,9 @@ class LiveState:
         self._counts = np.zeros(len(slots), "float32" if core.state_dtype == "float32" else float)
         stateful = set(filter(core.moment_count, core.handle.groups()))
         self._to_show = {index for index, slot in enumerate(slots) if slot.group in stateful}
-        for index, (views, step, sources) in (self.pending or {}).items():
+        for index, (views, entry) in (self.pending or {}).items():
             self._views[id(slots[index].parameter)] = views
-            views.load(core, slots[index], step, sources)
+            views.load(core, slots[index], entry)
             self._show(views, index, state)
         for key, views in list(self._views.items()):
             if views.core is not core:  # its parameter is frozen or gone, and so is its core
@@ -120,8 +114,8 @@ class LiveState:
             self._views.pop(id(parameter), None)
             return
         self._views[id(parameter)] = views
-        limit = FLOAT32_LIMIT if self._counts.dtype == np.float32 else info.step
-        self._counts[index] = min(info.step, limit)
+        stops = info.step > FLOAT32_LIMIT and self._counts.dtype == np.float32
+        self._counts[index] = FLOAT32_LIMIT if stops else info.step
         state[parameter] = views.show(state.get(parameter) or {}, self._counts[index, ...])
         if not views.shared:
             self._to_show.discard(index)

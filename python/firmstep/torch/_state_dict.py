@@ -10,7 +10,7 @@ from .._base.errors import InvalidArgument
 from ._internals import is_sharded
 from ._moments import SEE_INT8, moments_of, state_dtype_of
 from ._settings import ParamGroup
-from ._views import FLOAT32_LIMIT, is_shared
+from ._views import FLOAT32_LIMIT
 
 StateDict = dict[str, Any]
 
@@ -79,9 +79,6 @@ def seal(saved: StateDict) -> StateDict:
 
 
 def unseal(value: Any) -> Any:
-    """A copy of the entry, so that the caller's dict and shared tensors are never written."""
-    if not isinstance(value, _Sealed):
-        return dict(value) if isinstance(value, Mapping) else value
-    if not isinstance(value.entry, Mapping):
-        return value.entry
-    return {key: item.clone() if is_shared(item) else item for key, item in value.entry.items()}
+    """A copy of the entry, so that the caller's dict is never edited."""
+    entry = value.entry if isinstance(value, _Sealed) else value
+    return dict(entry) if isinstance(entry, Mapping) else entry

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._base.errors import InvalidArgument
 from .._base.tensors import Array, as_array
@@ -63,6 +64,6 @@ def _fault(tensor: Tensor) -> str | None:
             f"is {tensor.dtype}; convert the model with .float(), load it with "
             "from_pretrained(..., dtype=torch.float32), or freeze the parameter"
         )
-    if tensor.numel() and not tensor.untyped_storage().nbytes():  # as FSDP does between uses
+    if not tensor.data_ptr() and tensor.numel() and type(tensor) in (Tensor, Parameter):
         return "has had its storage freed"
     return None

@@ -3,7 +3,7 @@
 import weakref
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,14 @@ from ._settings import plain
 
 FLOAT32_LIMIT = 2**24  # where a float32 "step" stops counting, as torch's does
 _ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
+
+
+class Checked(NamedTuple):
+    """What an entry holds, once it is known to be sound."""
+
+    step: int
+    moments: dict[str, Tensor]
+    shared: dict[str, Tensor]
 
 
 class Views:
@@ -48,8 +56,7 @@ class Views:
 
     # ---- From torch to the core ----
 
-    def read(self, entry: Any, check_live: bool) -> tuple[int, dict[str, Tensor]]:
-        """The entry's step count and moments, checked."""
+    def read(self, entry: Any, loading: bool) -> Checked:
         if not isinstance(entry, dict):
             raise self._refusal("must be a dict")
         sources = {}
@@ -58,12 +65,11 @@ class Views:
                 continue
             if not isinstance(source, Tensor):
                 raise self._refusal(f"has no tensor under {moment.key!r}, but {source!r:.40}")
-            if not (live := self._is_live(moment.key, source)) or check_live:
+            # torch.distributed.checkpoint reads into the live tensors, and then loads those.
+            if not (live := self._is_live(moment.key, source)) or loading:
                 moment.check(source, self.slot.name)
             if not live and self.core.holds(local(source).data_ptr()):
                 source = source.clone()  # or it might be overwritten before its turn
-            if is_shared(source) and state_dtype_of(source) != self.core.state_dtype:
-                raise self._refusal(f"is in shared memory, so it must be {self.core.state_dtype}")
             sources[moment.key] = source
         if "betas" not in self.core.algorithm.settings:
             if not sources and ("exp_avg" in entry or "exp_avg_int8" in entry):
@@ -72,16 +78,30 @@ class Views:
             for key in _ADAM_KEYS:
                 if key not in (entry if key == "step" else sources):
                     raise self._refusal(f"lacks {key!r}")
-        return self.count(entry) if sources else 0, sources
+        if not sources:
+            return Checked(0, {}, {})
+        # A load copies, and must never write to the caller's tensors.
+        shared = self._find_shared(entry, sources, loading) if self.shared or not loading else {}
+        return Checked(self.count(entry), sources, shared)
+
+    def _find_shared(self, entry: Any, sources: dict[str, Tensor], loading: bool) -> dict[str, Any]:
+        shared = {
+            key: value
+            for key, value in {"step": entry.get("step"), **sources}.items()
+            if _is_shared(value) and (not loading or value is self.shared.get(key))
+        }
+        if any(state_dtype_of(sources[k]) != self.core.state_dtype for k in shared if k != "step"):
+            raise self._refusal(f"is in shared memory, so it must be {self.core.state_dtype}")
+        return shared
 
     def _refusal(self, fault: str) -> InvalidArgument:
         return InvalidArgument(f"the state of parameter {self.slot.name!r} {fault}")
 
-    def load(self, core: Core, slot: Slot, step: int, sources: dict[str, Tensor]) -> None:
+    def load(self, core: Core, slot: Slot, entry: Checked) -> None:
         """Cannot fail, after `read`. A moment without a source becomes zero."""
         if core is not self.core:
             self.core, self.slot, self._addresses, self._memory = core, slot, {}, core.moments(slot)
-        self.shared = {key: source for key, source in sources.items() if is_shared(source)}
+        step, sources, self.shared = entry
         for moment, memory in zip_longest(self._moments, self._memory):
             if self._is_live(key := moment.key, source := sources.get(key)):
                 continue
@@ -119,9 +139,7 @@ class Views:
             entry.moments = self._moments
         # torch's SGD counts no steps. Ours must for small state, whose rounding depends on them.
         if "betas" in self.core.algorithm.settings or state_dtype != "float32":
-            if is_shared(counter := entry.get("step")):
-                self.shared["step"] = counter
-            if "step" in self.shared or counter is not self.tensors.get("step"):
+            if "step" in self.shared or entry.get("step") is not self.tensors.get("step"):
                 self.tensors.pop("step", None)
             shown["step"] = self._shown("step", self._keep("step", torch.from_numpy(count)))
         for moment, memory in zip(self._moments, self._memory, strict=False):
@@ -140,6 +158,6 @@ class Views:
         return self.shared.get(key, view)
 
 
-def is_shared(value: object) -> TypeGuard[Tensor]:
+def _is_shared(value: object) -> bool:
     part = local(value)
-    return isinstance(part, Tensor) and part.is_cpu and part.is_shared()  # type: ignore[no-untyped-call]
+    return isinstance(part, Tensor) and part.is_cpu and part.untyped_storage().is_shared()
