@@ -305,6 +305,22 @@ def fsdp_refuses_to_lose_int8_state():
         )
 
 
+def fsdp_checkpoints_convert_int8():
+    for source, target in (("int8", "float32"), ("bfloat16", "int8")):
+        folder = Path(sys.argv[2], f"{source}-{target}")
+        first, second = (fsdp(TiedModel(), AdamW, state_dtype=d) for d in (source, target))
+        train(*first, range(3))
+        dcp.save({"o": get_state_dict(*first)[1]}, checkpoint_id=folder)
+        weights, state = get_state_dict(*second)
+        dcp.load(saved := {"o": state}, checkpoint_id=folder)
+        set_state_dict(*second, model_state_dict=weights, optim_state_dict=saved["o"])
+        expected, got = (
+            opt.state[model.head.weight]["exp_avg_sq"].to_local().float()
+            for model, opt in (first, second)
+        )
+        torch.testing.assert_close(got, expected, rtol=0.25 * (target == "int8"), atol=0)
+
+
 def zero_with_a_schedule_and_another_budget():
     schedule = firmstep.CosineSchedule(warmup_steps=2, total_steps=9)
     model, opt = zero(TiedModel(), AdamW, lr=0.1, schedule=schedule, budget="1MiB")
@@ -345,7 +361,7 @@ SCENARIOS = {
         *(fsdp_after_a_step, fsdp_with_an_empty_shard, an_optimizer_on_one_rank_stays_alone),
         *(ddp_needs_no_group, a_group_of_one_steps_during_backward, fsdp_with_a_group_as_well),
         *(a_group_that_cannot_send_from_the_cpu, fsdp_refuses_to_lose_int8_state),
-        zero_with_a_schedule_and_another_budget,
+        *(zero_with_a_schedule_and_another_budget, fsdp_checkpoints_convert_int8),
     )
 }
 

@@ -267,6 +267,20 @@ def test_distributed_checkpoints_convert_or_fail_as_the_manual_says(tmp_path, so
             assert torch.equal(first.to(second.dtype), second)
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed")
+def test_distributed_checkpoints_with_a_schedule_or_with_sgd(tmp_path):
+    schedule = firmstep.CosineSchedule(warmup_steps=2, total_steps=9)
+    makers = [lambda params: AdamW(params, schedule=schedule)] * 2
+    _, loader = through_distributed_checkpoint(tmp_path / "a", *makers)
+    train(loader, [3])
+    assert loader.param_groups[0]["lr"] == schedule.lr_at(4, 1e-3)
+    with pytest.raises(KeyError, match="schedule"):
+        through_distributed_checkpoint(tmp_path / "b", *makers, flatten_optimizer_state_dict=True)
+    makers = [lambda p, d=d: SGD(p, momentum=0.9, state_dtype=d) for d in ("float32", "bfloat16")]
+    with pytest.raises(dcp.CheckpointException, match="step"):
+        through_distributed_checkpoint(tmp_path / "c", *makers)
+
+
 def test_values_that_were_read_into_the_live_tensors_are_checked_by_the_load():
     train(opt := AdamW(parameters()), [0])
     saved = opt.state_dict()
