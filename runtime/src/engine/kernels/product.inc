@@ -111,7 +111,8 @@ FSTEP_INLINE void multiply_rows(size_t vectors, bool depthwise, const panel *p) 
     const size_t most = SMALL_CPU ? 4 : fstep_min((REGISTERS - 1) / vectors - 1, MOST_ROWS);
     const size_t runs = SMALL_CPU || !p->next_b.runs ? 0 : p->next_b.runs * most / p->rows + 1;
     size_t row = 0;
-    for (; row + most <= p->rows; row += most) {
+    /* Eight rows go as four and four, since a strip of two has too few sums to keep a CPU busy. */
+    for (; row + most <= p->rows && (most != 6 || p->rows - row != 8); row += most) {
         look_ahead(&p->next_b, row / most * runs, runs);
         multiply_strip(most, vectors, depthwise, p, row);
     }
