@@ -170,3 +170,21 @@ def test_another_process_compiles_the_same_bytes(tmp_path):
     subprocess.run(command, cwd=tmp_path, env=environment, check=True)
     ours = reference("motion").plan(480 * KIB).image.data
     assert (tmp_path / "other.fprog").read_bytes() == ours.tobytes()
+
+
+def test_frozen_layers_ahead_of_a_small_head_run_in_slices_too():
+    model = nn.Sequential(nn.Conv2d(1, 16, 3), nn.ReLU(), *head(16, 10))
+    batch = torch.randn(16, 1, 8, 8), torch.randint(10, (16,))
+    activations = 16 * 16 * 6 * 6 * 4
+    firmstep.compile(model, batch, loss="cross_entropy", train=["4.*"], budget=activations // 2)
+
+
+def test_not_even_one_sequences_logits_need_exist_at_once():
+    words, tokens = 4000, 64
+    model = nn.Sequential(nn.Embedding(words, 32), nn.Linear(32, 32), nn.Linear(32, words))
+    batch = torch.randint(words, (3, tokens)), torch.randint(words, (3, tokens))
+    options = {"loss": "cross_entropy", "train": ["1.*"]}
+    small = firmstep.compile(model, batch, budget=4 * tokens * words // 4, **options).session()
+    large = firmstep.compile(model, batch, **options).session()
+    for _ in range(2):
+        assert small.train_step(*batch) == large.train_step(*batch)

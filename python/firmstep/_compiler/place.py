@@ -1,5 +1,6 @@
 """Gives each buffer an offset, so that no two that are needed at once overlap."""
 
+import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -50,12 +51,15 @@ def place(blocks: Mapping[Key, Block]) -> tuple[dict[Key, int], int]:
         lambda b: (-b.last, -b.size),
         lambda b: (b.first, -b.size),
     ]
+    # If none of those does well, shuffle blocks of like size. The seed keeps programs the same.
+    shake, usual = random.Random(0).random, len(orders)
+    orders += [lambda b: (-b.size * (0.3 + shake()),)] * min(40, 4000 // len(items))
     best: tuple[int, list[int]] | None = None
-    for key in orders:
+    for tries, key in enumerate(orders, 1):
         offsets = _lowest_gaps(items, sorted(range(len(items)), key=lambda i: key(items[i])))
         size = max(offset + item.size for offset, item in zip(offsets, items, strict=True))
         best = min(best or (size, offsets), (size, offsets))
-        if size <= 1.01 * live.max():
+        if best[0] <= (1.01 if tries < usual else 1.03) * live.max():
             break
     assert best
     return dict(zip(blocks, best[1], strict=True)), best[0]

@@ -91,12 +91,13 @@ def _preparations_first(steps: Sequence[Step]) -> list[Step]:
     for step in steps:
         needs = [a.buffer for a in step.reads if a.buffer.region not in ("input", "constant")]
         is_small = max(cycles(step), *(a.buffer.size for a in step.writes)) < WORTH_THREADS
-        if is_small and ready.issuperset(needs):
+        if is_small and step.kernel in ("map", "take") and ready.issuperset(needs):
             early[step] = None
             writers.subtract(access.buffer for access in step.writes)
             ready.update(access.buffer for access in step.writes if not writers[access.buffer])
-    wanted = {a.buffer for step in early if step.modes != ("store",) for a in step.operands}
-    for step in reversed(list(early)):  # only sums get in a stage's way; the rest can stay put
+    # Only a total over the whole batch gets in a stage's way. What none needs can stay put.
+    wanted = {a.buffer for step in early for a in step.writes if a.buffer.size == 1}
+    for step in reversed(list(early)):
         if wanted.isdisjoint(access.buffer for access in step.writes):
             del early[step]
         else:

@@ -73,8 +73,9 @@ def find_stages(steps: Sequence[Step], slicing: Slicing) -> list[Stage]:
 @once_per_step
 def _finer(step: Step, loop: int) -> Step | None:
     """With the rows and the loop after them as one."""
-    last = len(step.shape) - 1
-    return step.joined(loop) if loop + 1 < last and step.joins(loop) else None
+    last_is_plain = step.kernel in ("map", "take") and not step.sums_lanes
+    end = len(step.shape) - (0 if last_is_plain else 1)
+    return step.joined(loop) if loop + 1 < end and step.joins(loop) else None
 
 
 @once_per_step
@@ -203,7 +204,7 @@ class _Draft:
         self._drop_strays()
 
     def _has_extent(self, step: Step) -> bool:
-        if isinstance(self.stage.extent, Rows):
+        if isinstance(self.stage.extent, Rows) and cycles(step) >= LIGHT:
             return any(isinstance(size, Rows) for size, _ in _ways_to_slice(step, Slicing.IN_TURN))
         return any(_is_parallel(*way) for way in self._loops_of_extent(step))
 

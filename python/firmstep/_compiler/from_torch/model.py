@@ -181,9 +181,12 @@ def _named_loss(name: str, output: Tensor, target: Tensor) -> Tensor:
             output, target.reshape(output.shape).float()
         )
         return loss
-    logits = output.movedim(class_axis(*shapes, are_labels=not target.is_floating_point()), 1)
+    axis = class_axis(*shapes, are_labels=not target.is_floating_point()) % output.ndim
+    logits = output.movedim(axis, 1)
     if not target.is_floating_point():
         target = target.reshape(logits.shape[:1] + logits.shape[2:]).long()
+        if axis > 1:  # so that a budget can slice by token
+            logits, target = logits.movedim(1, -1).flatten(0, -2), target.flatten()
     return F.cross_entropy(logits, target)
 
 
