@@ -19,10 +19,11 @@ class Passes:
         for index, step in enumerate(self.forward):
             for buffer in dict.fromkeys(access.buffer for access in step.writes):
                 self.writers[buffer].append(index)
-        #: What always stays: results, what the backward pass adds to, and sums such as a mean.
+        #: What always stays: results, what the backward pass adds to, sums such as a mean, and
+        #: prepared labels, whose remaking would cut the stage of the loss in two.
         self.fixed = {a.buffer for step in self.backward for a in step.writes} | set(results)
-        for buffer in self.writers:
-            if self._is_summary(buffer):
+        for buffer, indices in self.writers.items():
+            if self._is_summary(buffer) or self.forward[indices[0]].prepares:
                 self.fixed.add(buffer)
         #: The other forward values that the backward pass reads, in the order of their making.
         read = {access.buffer for step in self.backward for access in step.reads}

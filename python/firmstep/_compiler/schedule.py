@@ -12,7 +12,6 @@ from .fuse import fuse
 from .memory import Layout, lay_out
 from .recompute import Passes, recompute
 from .segments import Segmenter
-from .shapes import most
 from .stages import Slicing, find_stages
 from .steps import Buffer, Step
 from .timing import WORTH_THREADS, cycles
@@ -52,11 +51,7 @@ class Scheduler:
         return min((layout.within(0) for layout in close), key=lambda layout: layout.size)
 
     def _tighter(self, plain: Layout, everything: set[Buffer], limit: int) -> Iterator[Layout]:
-        local = {
-            buffer: buffer.size * memory.comfortable(self._threads) // most(stage.extent)
-            for stage, memory in zip(plain.stages, plain.local_memory, strict=True)
-            for buffer in memory.offsets
-        }
+        local = {buffer for memory in plain.local_memory for buffer in memory.offsets}
         choices = Segmenter(self._passes, local).choices() if self._passes else [(0, everything)]
         for slicing in Slicing:
             if slicing is Slicing.FINEST and not plain.has_rows:

@@ -4,7 +4,7 @@ The forward pass is cut into segments, at places where little is alive. Only wha
 kept. The backward pass recomputes one segment at a time, by when the later ones are gone.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection
 
 import numpy as np
 
@@ -17,9 +17,9 @@ _LEVELS = (0.85, 0.7, 0.55, 0.4, 0.25, 0.12, 0.04, 0)
 
 
 class Segmenter:
-    """`local` has the floats that a value takes if it never leaves its stage, and so is sliced."""
+    """The values in `local` never leave their stage, so only a slice of each is ever stored."""
 
-    def __init__(self, passes: Passes, local: Mapping[Buffer, int]) -> None:
+    def __init__(self, passes: Passes, local: Collection[Buffer]) -> None:
         self._dear = [buffer for buffer in passes.saved if buffer not in passes.cheap]
         self._made = {buffer: indices[0] for buffer, indices in passes.writers.items()}
         last_use = {a.buffer: i for i, step in enumerate(passes.forward) for a in step.operands}
@@ -31,7 +31,7 @@ class Segmenter:
         }
         end = Block(0, 0, len(passes.forward) - 1)
         self._crossing = live_sizes([end, *self._spans.values()])
-        saved = (Block(local.get(b, b.size), self._made[b], end.last) for b in self._dear)
+        saved = (Block(b.size, self._made[b], end.last) for b in self._dear if b not in local)
         self._saved = live_sizes([end, *saved])
         #: What a cut frees: all that is saved up to there, less what it has to keep anyway.
         self._freed = self._saved - self._crossing
@@ -47,6 +47,11 @@ class Segmenter:
         for limit in (int(least + level * (most - least)) for level in _LEVELS):
             if (cuts := self._cuts(limit)) is not None:
                 found[cuts] = limit
+        # Recomputing the last segment too leaves room for thick slices of a language model's loss.
+        tightest = list(found)[-1]
+        start = tightest[-1] + 1 if tightest else 0
+        if self._freed[start:].size:
+            found[(*tightest, start + int(self._freed[start:].argmax()))] = least
         return [(limit, self._kept(cuts)) for cuts, limit in found.items()]
 
     def _cuts(self, limit: int) -> tuple[int, ...] | None:
