@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 
+import firmstep
 from engine.compare import assert_trains_like_torch, randomised
 
 KEYWORDS = ["input_ids", "attention_mask", "labels"]
@@ -81,3 +82,15 @@ def test_gradient_checkpointing_and_no_mask():
     model = randomised(llama())
     model.gradient_checkpointing_enable()
     assert_trains_like_torch(model, batch_for(model)[::2], keywords=KEYWORDS[::2])
+
+
+def test_a_long_sequences_loss_is_sliced_without_recomputing():
+    words, tokens = 16000, 1024
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=words, num_hidden_layers=1, **sizes)
+    model = transformers.LlamaForCausalLM(config)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2)).eval()
+    ids = torch.randint(words, (1, tokens))
+    logits = 4 * tokens * words
+    program = firmstep.compile(model, {"input_ids": ids, "labels": ids}, budget=logits)
+    assert program.image.notes["plan"]["extra work"] < 0.01
