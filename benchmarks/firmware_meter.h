@@ -29,7 +29,8 @@ extern uint32_t stack_bottom[];
         SYSTICK[0] = 5; /* run, from the processor's clock */                                      \
         const uint32_t before = SYSTICK[2];                                                        \
         statement;                                                                                 \
-        (total).instructions += (uint64_t)((before - SYSTICK[2]) & 0xFFFFFF) * INSTRUCTIONS_PER_TICK; \
+        (total).instructions +=                                                                    \
+            (uint64_t)((before - SYSTICK[2]) & 0xFFFFFF) * INSTRUCTIONS_PER_TICK;                  \
         while (*word == PAINT) {                                                                   \
             ++word;                                                                                \
         }                                                                                          \

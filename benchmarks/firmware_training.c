@@ -54,7 +54,8 @@ static void train(void) {
     const fstep_config config = firmstep_model_config();
     const fstep_hyper hyper = firmstep_model_hyper();
     fstep_optimizer *optimizer;
-    CHECK(!fstep_create_trainer(program, &config, &hyper, arena, sizeof arena, &engine, &optimizer, &error));
+    CHECK(!fstep_create_trainer(program, &config, &hyper, arena, sizeof arena, &engine, &optimizer,
+                                &error));
     meter cost = {0};
     size_t batches = 0;
     for (float loss; read_batch(batches); ++batches) {
@@ -85,7 +86,8 @@ static void predict(void) {
 }
 
 int main(void) {
-    CHECK(!fstep_open_program(firmstep_model_program, FIRMSTEP_MODEL_PROGRAM_BYTES, &program, &error));
+    CHECK(!fstep_open_program(firmstep_model_program, FIRMSTEP_MODEL_PROGRAM_BYTES, &program,
+                              &error));
     train();
     predict();
     return 0;

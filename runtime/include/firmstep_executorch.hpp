@@ -108,7 +108,8 @@ class Optimizer {
         fstep_group *group = handle_ ? fstep_next_group(handle_, nullptr) : nullptr;
         for (fstep_group *each = group; each; each = fstep_next_group(handle_, each)) {
             const fstep_algorithm *algorithm = fstep_get_config(handle_)->algorithm;
-            if (fstep_status status = fstep_check_lr(algorithm, fstep_get_hyper(each), lr, &error_)) {
+            if (fstep_status status =
+                    fstep_check_lr(algorithm, fstep_get_hyper(each), lr, &error_)) {
                 return Error(status);
             }
         }

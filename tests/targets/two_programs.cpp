@@ -6,10 +6,12 @@
 int main() {
     const fstep_program *program;
     fstep_error error;
-    if (fstep_open_program(firmstep_model_program, sizeof firmstep_model_program, &program, &error)) {
+    if (fstep_open_program(firmstep_model_program, sizeof firmstep_model_program, &program,
+                           &error)) {
         return 1;
     }
-    const fstep_program_tensor *weight = fstep_get_program_tensor(program, FIRMSTEP_MODEL_INPUTS + 1);
+    const fstep_program_tensor *weight =
+        fstep_get_program_tensor(program, FIRMSTEP_MODEL_INPUTS + 1);
     std::puts(fstep_get_program_text(program, weight->name));
 
     static uint32_t other[1 << 16];
