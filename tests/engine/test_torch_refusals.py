@@ -82,7 +82,11 @@ FUNCTIONS = {
     "numpy": (lambda _, x: x.detach().numpy(), READS_A_VALUE),
     "asarray": (lambda _, x: np.asarray(x.detach()), READS_A_VALUE),
     "dlpack": (lambda _, x: np.from_dlpack(x.detach()), READS_A_VALUE),
-    "a distribution": (lambda _, x: torch.distributions.Normal(x, 1), "validate_args=False"),
+    # torch.compile, in an earlier test, turns the checks off by default.
+    "a distribution": (
+        lambda _, x: torch.distributions.Normal(x, 1, validate_args=True),
+        "validate_args=False",
+    ),
     "equal": (lambda _, x: torch.equal(x, x.flip(0)), READS_A_VALUE),
     "a tensor of values": (lambda _, x: x * torch.tensor([x.sum()]), READS_A_VALUE),
     "a Tensor of values": (lambda _, x: x * torch.Tensor([x.sum()]), READS_A_VALUE),
