@@ -90,8 +90,8 @@ def _preparations_first(steps: Sequence[Step]) -> list[Step]:
             early[step] = None
             writers.subtract(access.buffer for access in step.writes)
             ready.update(access.buffer for access in step.writes if not writers[access.buffer])
-    # Only a total over the whole batch gets in a stage's way. What none needs can stay put.
-    wanted = {a.buffer for step in early for a in step.writes if a.buffer.size == 1}
+    # Only a sum gets in a stage's way. What none needs can stay put.
+    wanted = {a.buffer for step in early if step.modes != ("store",) for a in step.operands}
     for step in reversed(list(early)):
         if wanted.isdisjoint(access.buffer for access in step.writes):
             del early[step]
