@@ -115,6 +115,14 @@ def test_a_reference_model_fits_with_little_waste(name):
         assert program.image.header.routines[0].work_size <= 1.05 * live_sizes(blocks).max()
 
 
+def test_the_budget_that_a_refusal_names_fits_where_a_search_for_it_would_miss():
+    layers = nn.GRU(2, 5, batch_first=True), nn.BatchNorm1d(2)
+    model = Probe(lambda gru, norm, x: norm(gru(x)[0]), (2, 2), *layers)
+    planner = Planner(model, [torch.randn(4, 2, 2)])
+    least = planner.refusal().required
+    assert planner.plan(least).plan.nbytes <= least
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_the_optimizers_that_a_refusal_names_fit_and_no_others_do(accumulate):
     planner = reference("convnet")

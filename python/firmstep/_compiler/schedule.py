@@ -46,6 +46,8 @@ class Scheduler:
         for layout in sorted(hopeful, key=lambda layout: layout.squeezed(limit).cycles):
             if (found := layout.within(limit)).size <= limit:
                 return found
+        if limit:  # What is tried depends on the limit, and a refusal's advice must not.
+            return self.schedule(0)
         least = min(layout.least_peak for layout in layouts)
         close = (layout for layout in layouts if layout.least_peak <= 1.1 * least)
         return min((layout.within(0) for layout in close), key=lambda layout: layout.size)
