@@ -173,6 +173,20 @@ def test_the_model_its_batch_and_the_generators_are_left_alone():
     assert torch.equal(batch[0], before)
 
 
+class ReadOnly(dict):
+    """As the configuration of a model from diffusers is."""
+
+    def update(self, *_):
+        raise TypeError("it is read-only")
+
+
+def test_a_read_only_attribute_is_left_alone():
+    model = nn.Linear(4, 4)
+    model.config = ReadOnly(width=4)
+    firmstep.compile(model, regression(), loss="mse")
+    assert model.config == {"width": 4}
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_the_callers_mode_does_not_matter(mode):
     model, batch = network(), regression()

@@ -43,7 +43,7 @@ class Loan(ExitStack):
         for layer in self._layers.values():
             for container in (vars(layer), *vars(layer).values()):
                 if isinstance(container, dict | list | set):
-                    self.callback(_refill, container, container.copy())
+                    self.callback(_refill, container, _contents(container))
             layer.training &= self._training  # with no call of eval(), which may merge weights
         names = {id(buffer): name for name, buffer in self._weights.buffers.items()}
         self._buffers = [
@@ -107,6 +107,17 @@ class Loan(ExitStack):
             layer._buffers[key] = copies[name]
 
 
+def _contents(container: Any) -> Any:
+    return dict(container) if isinstance(container, dict) else list(container)
+
+
 def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+    """One that is unchanged is left alone, since it may be read-only, as a configuration is."""
+    if _ids(container) != _ids(contents):
+        container.clear()
+        (container.extend if isinstance(container, list) else container.update)(contents)
+
+
+def _ids(container: Any) -> list[int]:
+    values = container.values() if isinstance(container, dict) else ()
+    return [*map(id, container), *map(id, values)]
