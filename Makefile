@@ -36,9 +36,11 @@ FUZZ_SECONDS ?= 600
 
 .PHONY: fuzz coverage
 
-fuzz: .venv/core
+fuzz: .venv/core .venv/frameworks
 	$(PIP) --editable '.[fuzz]'
 	PYTHON=$(BIN)/python tests/fuzz/run.sh $(FUZZ_SECONDS)
+	$(BIN)/python tests/fuzz/random_models.py torch $(FUZZ_SECONDS)
+	$(BIN)/python tests/fuzz/random_models.py onnx $(FUZZ_SECONDS)
 
 coverage: .venv/core .venv/frameworks
 	$(RUN) python tests/branch_coverage.py

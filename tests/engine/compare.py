@@ -82,15 +82,20 @@ def assert_trains_like_torch(
     tolerance=2e-5,
     **options,
 ):
-    """Compares the loss, the gradients, the buffers and the evaluation, on all rows and on fewer.
-
-    `options` go to `firmstep.compile`. A named loss needs its `reference` in torch, and `train=` or
-    `freeze=` the names that are then `trained`. Without `any_rows`, only the whole batch is tried.
-    """
+    """Compiles the model, with `options`, and compares it as `assert_matches_torch` does."""
     example = example or batch
     with assert_unchanged_by(model):
         named = dict(zip(keywords, example, strict=True)) if keywords else example
         program = firmstep.compile(model, named, **options)
+    assert_matches_torch(program, model, batch, keywords, reference, trained, any_rows, tolerance)
+
+
+def assert_matches_torch(program, model, batch, keywords, reference, trained, any_rows, tolerance):
+    """Compares the loss, the gradients, the buffers and the evaluation, on all rows and on fewer.
+
+    A named loss needs its `reference` in torch, and `train=` or `freeze=` the names that are then
+    `trained`. Without `any_rows`, only the whole batch is tried.
+    """
     in_evaluation = copy.deepcopy(model).eval()
     for rows in {len(batch[0]), 3, 1} if any_rows else {len(batch[0])}:
         some = [x[:rows] for x in batch]

@@ -2,13 +2,12 @@
 
 from collections import Counter
 
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from engine.compare import Probe
-from engine.plans import Planner, small_scale
-from engine.test_torch_random_graphs import Step, programs, run
+from engine.plans import small_scale
+from engine.random_models.cases import Case
 from firmstep._compiler.stages import Slicing
 
 THREADS = st.sampled_from([2, 1, 3, 8])
@@ -16,29 +15,29 @@ MECHANISMS = ["slices", "threads", "local memory", "turns", "in place", "repeats
 
 
 @st.composite
-def models(draw):
-    model, x = draw(programs())
-    last = Step("f(x)", layer=nn.Dropout(draw(st.sampled_from([0.3, 0]))))
-    steps = list(model.layers)
+def cases(draw):
+    case = Case("torch", draw(st.integers(0, 1000)), length=draw(st.integers(2, 6)))
+    assume(case.is_a_fair_test())
     # Earlier values are found by their number, so the dropout joins a step that is there.
+    steps, dropout = case.model.steps, nn.Dropout(draw(st.sampled_from([0.3, 0])))
     at = draw(st.integers(0, len(steps) - 1))
-    steps[at] = Then(steps[at], last)
-    return Probe(run, x.shape[1:], *steps), x
+    steps[at] = Then(steps[at], dropout)
+    return case
 
 
 class Then(nn.Sequential):
-    def forward(self, values):
-        return self[1]([self[0](values)])
+    def forward(self, values, indices):
+        return self[1](self[0](values, indices))
 
 
 def test_random_plans():
     seen = Counter()
 
     @settings(max_examples=16)
-    @given(models(), THREADS, THREADS, st.floats(0.05, 0.9), st.integers(0, 2))
+    @given(cases(), THREADS, THREADS, st.floats(0.05, 0.9), st.integers(0, 2))
     def check(case, planned_threads, threads, share, missing):
-        model, x = case
-        planner, rows = Planner(model, [x]), len(x) - missing
+        planner, x = case.planner(), case.batch[0]
+        rows = len(x) - missing
         fastest = planner.plan(None, planned_threads)
         least = planner.refusal(0, planned_threads).required
         assert least <= fastest.plan.nbytes
