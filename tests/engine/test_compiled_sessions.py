@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import firmstep
 from firmstep import InvalidArgument, InvalidExternalData
-from support.pages import ROOT, samples
+from support.pages import sample
 from support.programs import snapshot
 
 NOISE_COUNT = "firmstep.noise_count"
@@ -187,7 +187,7 @@ def test_dropout_depends_on_nothing_but_its_count(masks):
 
 
 def test_the_formats_page_gives_the_noise_exactly(masks):
-    exec(*samples(ROOT / "docs/program-format.md"), page := {})
+    exec(sample("program-format.md", "def noise("), page := {})
     count = (5 << 32) + 3
     for number, mask in enumerate(masks(1, first=count)[0]):
         assert mask.ravel().tolist() == [

@@ -3,7 +3,7 @@
 import re
 
 from firmstep._compiler.from_torch.table import RULES
-from support.pages import ROOT, samples
+from support.pages import ROOT
 
 PAGE = ROOT / "docs/operators.md"
 
@@ -25,8 +25,3 @@ def test_the_operators_are_those_that_have_rules():
 def test_every_layer_is_compared_with_torch():
     tested = set(re.findall(r"nn\.(\w+)\(", source_of("tests/engine", "test_torch_[lm]*.py")))
     assert set() < names_in_the_table_of("Layers") <= tested
-
-
-def test_the_samples_are_the_compilers_own_lines():
-    source = source_of("python/firmstep/_compiler", "*.py")
-    assert [sample in source for sample in samples(PAGE, "py")] == [True, True]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from firmstep.executorch import Module
-from support.pages import ROOT, samples
+from support.pages import sample
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples/executorch"
@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mnist")
     make = "make", f"PYTHON={sys.executable}", f"BUILD={folder}", f"VPATH={HERE}"
     programs = folder / "train_mnist", folder / "adapter_test", folder / "page_sample"
-    (folder / "sample.inc").write_text(*samples(ROOT / "docs/executorch.md", "cpp"))
+    (folder / "sample.inc").write_text(sample("executorch.md", "optimizer.init("))
     with subprocess.Popen([*make, f"CXXFLAGS=-I{folder}", *programs], cwd=EXAMPLES) as build:
         run_example("export_mnist.py", folder)
     assert build.returncode == 0

@@ -1,5 +1,6 @@
 """The manual's samples run, and its other commands and its links name things that exist."""
 
+import inspect
 import json
 import os
 import re
@@ -11,17 +12,19 @@ import onnx
 import pytest
 from safetensors.numpy import save_file
 
+import firmstep
 from firmstep.cli import main
-from support.pages import ROOT, blocks, run_samples, runnable
+from support.pages import ROOT, blocks, prose, run_samples, sample
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MANUAL = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]
 # ONNX Runtime's page runs in that runtime's own environment, under `make test-ort`.
 RUNNABLE = [
     page
     for page in PAGES
-    if any(runnable(language, text) for language, text, _ in blocks(page))
-    and page.name != "onnxruntime.md"
+    if any(block.runnable for block in blocks(page)) and page.name != "onnxruntime.md"
 ]
+WITH_DIAGRAMS = "architecture.md", "program-format.md"
 INLINE_COMMAND = r"`((?:firmstep|make|pip|[\w./-]*(?:python|pytest|\.sh)) [^`]+)`"
 
 
@@ -50,6 +53,45 @@ def readers_folder(tmp_path):
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_the_samples_of_a_page_run_in_order(page, readers_folder):
     run_samples(page, readers_folder)
+
+
+def test_the_readmes_sample_resumes_when_it_is_run_again(tmp_path):
+    run_samples(ROOT / "README.md", tmp_path)
+    checkpoint = (tmp_path / "run.fstep").read_bytes()
+    run_samples(ROOT / "README.md", tmp_path)
+    assert (tmp_path / "run.fstep").read_bytes() == checkpoint
+
+
+def source_of(folder, pattern="*.py"):
+    return "".join(path.read_text() for path in (ROOT / folder).rglob(pattern))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_block_is_checked(page):
+    assert not re.search("```|~~~", prose(page)), "a block is indented, or has an odd fence"
+    call = rf"""\bsample\(\s*"{re.escape(page.name)}",\s*"([^"]+)"\s*\)"""
+    fetched = [sample(page.name, phrase) for phrase in re.findall(call, source_of("tests"))]
+    for block in blocks(page):
+        assert block.runnable or not block.output, f"nothing compares this:\n{block.output}"
+        if block.language == "py":
+            assert block.text in source_of("python"), f"the source has no:\n{block.text}"
+        elif block.language != "text" or page.name not in WITH_DIAGRAMS:
+            is_checked = block.language in ("python", "sh") or block.text in fetched
+            assert is_checked, f"no test fetches this with sample():\n{block.text}"
+
+
+def test_the_reference_has_the_real_signatures():
+    shown = sample("reference.md", "load_program(") + sample("reference.md", "AdamW(")
+    calls = re.findall(r"^(\w+)\((.*?)\)$", shown, re.MULTILINE | re.DOTALL)
+    assert [name for name, _ in calls] == ["compile", "load_program", "AdamW", "Adam", "SGD"]
+    for name, parameters in calls:
+        documented = eval(f"(lambda {parameters.replace('...', '**options')}: None)")
+        assert parameters_of(documented) == parameters_of(getattr(firmstep, name)), name
+
+
+def parameters_of(function):
+    parameters = inspect.signature(function).parameters.values()
+    return [(p.name, p.kind, p.default) for p in parameters if p.kind != p.VAR_KEYWORD]
 
 
 def assert_has(text, pattern, names):
@@ -85,9 +127,8 @@ def check_command(words, folder, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_that_are_not_run_name_what_exists(page, capsys):
-    scripts = [text for kind, text, _ in blocks(page) if kind == "sh" and not runnable(kind, text)]
-    prose = " ".join(page.read_text().split("```")[::2]).replace("\n", " ")
-    for script in scripts + re.findall(INLINE_COMMAND, prose):
+    scripts = [b.text for b in blocks(page) if b.language == "sh" and not b.runnable]
+    for script in scripts + re.findall(INLINE_COMMAND, prose(page).replace("\n", " ")):
         folder = ROOT
         for command in re.split(r"\n|&&", script.strip()):
             words = shlex.split(command, comments=True)
@@ -98,21 +139,27 @@ def test_commands_that_are_not_run_name_what_exists(page, capsys):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", prose(page)):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
+def test_pages_that_the_code_names_exist():
+    code = source_of("python") + source_of("runtime", "*.*") + source_of("examples")
+    named = set(re.findall(r"docs/[\w-]+\.md", code))
+    assert set() < named <= {f"docs/{page.name}" for page in MANUAL}
+
+
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    readme = MANUAL[0].read_text()
+    assert [page.name for page in MANUAL[1:] if f"docs/{page.name}" not in readme] == []
 
 
 def test_the_architecture_maps_every_folder():

@@ -1,9 +1,9 @@
-/* What the sample in docs/checkpoints.md takes for granted. It finds no checkpoint, then saves. */
-#include "firmstep.h"
+/* What the sample in docs/firmware.md takes for granted. It finds no checkpoint, then saves. */
+#include "firmstep_model.h"
 
 #include <string.h>
 
-static unsigned char cells[0x60000], arena[1024];
+static unsigned char cells[0x60000], arena[FIRMSTEP_MODEL_ARENA_BYTES];
 
 static bool flash_read(void *context, size_t offset, void *data, size_t size) {
     (void)context;
@@ -21,14 +21,18 @@ static bool flash_erase(void *context, size_t offset) {
 }
 
 int main(void) {
-    float w = 3;
-    const fstep_tensor parameter = {.name = "w", .data = &w};
-    const fstep_config config = {.algorithm = fstep_adamw()};
-    const fstep_group_spec group = {fstep_default_hyper(fstep_adamw()), &parameter, 1, NULL};
+    const fstep_program *program = (const fstep_program *)firmstep_model_program;
+    const fstep_config config = firmstep_model_config();
+    const fstep_hyper hyper = firmstep_model_hyper();
+    fstep_engine *engine;
     fstep_optimizer *optimizer;
     fstep_error error;
-    fstep_status status = fstep_create(&config, &group, 1, arena, sizeof arena, &optimizer, &error);
+    fstep_status status = fstep_create_trainer(program, &config, &hyper, arena, sizeof arena,
+                                               &engine, &optimizer, &error);
+    /* The first weight comes after the two inputs and the output. */
+    float *weight = fstep_get_engine_values(engine, fstep_get_program_tensor(program, 3));
+    *weight = 3;
 #include "sample.inc"
-    w = 0;
-    return status || fstep_store_load(optimizer, NULL, &flash, &error) || w != 3;
+    *weight = 0;
+    return status || fstep_load_engine(engine, optimizer, NULL, 0, &flash, &error) || *weight != 3;
 }

@@ -6,7 +6,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import firmstep
 from firmstep.torch import AdamW
-from support.pages import ROOT, blocks
+from support.pages import sample
 from torch_adapter.twins import assert_same
 
 
@@ -55,8 +55,7 @@ def test_resume_gives_the_same_bits(tmp_path, state_dtype):
 
 
 def test_the_manuals_recipe_uses_the_arguments(tmp_path):
-    (recipe,) = (text for _, text, _ in blocks(ROOT / "docs/pytorch.md") if "Trainer(" in text)
-    exec(recipe, names := {"firmstep": firmstep})
+    exec(sample("pytorch.md", "def make_trainer("), names := {"firmstep": firmstep})
     settings = {
         "learning_rate": 2e-3,
         "adam_beta2": 0.95,
