@@ -1,21 +1,20 @@
 /* Builds a program of one instruction, in regions as small as the verifier allows, and runs it.
  * Unlike damage to a whole program, this soon finds what a kernel assumes and nobody checks. */
-#include "../../runtime/src/base/crc.h"
-#include "../core/programs/exercise.h"
+#include "programs.h"
 
 enum {
-    CODE_WORDS = 256,
-    MOST_FLOATS = 1 << 16,
-    MOST_POINTS = 1 << 15
+    CODE_WORDS = 512,
+    MOST_FLOATS = 1 << 18,
+    MOST_POINTS = 1 << 17
 };
 
+/* The state and the constants follow it, behind a poisoned gap. */
 typedef struct file {
     fstep_program header;
     fstep_program_tensor input, output;
     char text[4];
     fstep_stage stage;
     uint32_t code[CODE_WORDS];
-    int64_t state;
 } file;
 
 typedef struct dice {
@@ -26,69 +25,95 @@ static uint8_t roll(dice *d, unsigned sides) { return d->next == d->end ? 0 : *d
 
 /* Mostly small, and sometimes just past the length of a vector, a list or a tile. */
 static uint32_t roll_size(dice *d) {
-    static const uint32_t edges[] = {15, 16, 17, 31, 33, 48, 64, 65, 257, 289, 700, 8200};
-    const unsigned face = roll(d, 48);
+    static const uint32_t edges[] = {15, 16, 17, 31, 32, 33, 48, 64, 65, 128, 257, 289, 700, 8200};
+    const unsigned face = roll(d, 50);
     return face < 36 ? 1 + face / 6 * (face % 6) % 10 : edges[face - 36];
 }
 
-static int32_t roll_stride(dice *d, uint32_t size) {
-    const unsigned face = roll(d, 8);
+/* `dense` is the stride at which this loop would continue the loops after it. */
+static int32_t roll_stride(dice *d, uint32_t size, uint32_t dense) {
+    const unsigned face = roll(d, 10);
     const int32_t any = (int32_t)roll_size(d), unused = size == 1 ? INT32_MIN + any - 1 : any;
-    return face < 2 ? 0 : face < 4 ? 1 : face == 4 ? -any : face == 5 ? unused : any;
+    const int32_t strides[] = {
+        (int32_t)dense, (int32_t)dense, (int32_t)dense, 0, 0, 0, 1, -any, unused, any};
+    return strides[face];
+}
+
+/* Over all slices together. */
+static uint32_t whole_size(const file *f, size_t loop) {
+    const fstep_instruction *instruction = (const void *)f->code;
+    const bool is_split = loop == instruction->split;
+    const bool per_row = is_split ? f->stage.per_row : instruction->per_row >> loop & 1;
+    return fstep_loop_sizes(instruction)[loop] * (is_split ? f->stage.extent : 1) *
+           (per_row ? f->header.most_rows : 1);
 }
 
 /* The offset is the least that its negative strides allow. Returns what follows the operand. */
-static void *write_operand(dice *d, const file *f, size_t index, fstep_operand *operand) {
-    static const uint16_t dtypes[] = {FSTEP_FLOAT32, FSTEP_FLOAT32, FSTEP_BFLOAT16, FSTEP_INT8,
-                                      FSTEP_INT32,   FSTEP_INT64,   FSTEP_BOOL};
+static void *write_operand(dice *d, file *f, size_t index, fstep_operand *operand) {
+    static const uint16_t dtypes[] = {FSTEP_FLOAT32, FSTEP_BFLOAT16, FSTEP_INT8, FSTEP_INT32,
+                                      FSTEP_INT64,   FSTEP_UINT8,    FSTEP_BOOL};
     const fstep_instruction *instruction = (const void *)f->code;
     const unsigned region = roll(d, index < instruction->outputs ? 3 : FSTEP_REGIONS);
     *operand = (fstep_operand){(uint16_t)region, FSTEP_FLOAT32, 0, 0};
-    if (region == FSTEP_REGION_INPUT || region == FSTEP_REGION_CONSTANT) {
-        operand->dtype = dtypes[roll(d, region == FSTEP_REGION_INPUT ? 7 : 4)];
+    if (region >= FSTEP_REGION_STATE && region <= FSTEP_REGION_INPUT && roll(d, 2)) {
+        operand->dtype = dtypes[roll(d, sizeof dtypes / sizeof *dtypes)];
+    }
+    if (region == FSTEP_REGION_INPUT) {
+        f->input.dtype = (uint8_t)operand->dtype;
+    } else {
+        operand->number = roll(d, 4);
     }
     int32_t *strides = (int32_t *)(operand + 1);
-    for (size_t loop = 0; loop < instruction->loops; ++loop) {
-        uint32_t size = fstep_loop_sizes(instruction)[loop];
-        size *= loop == instruction->split ? f->stage.extent : 1;
-        size *= instruction->per_row >> loop & 1 ? f->header.most_rows : 1;
-        strides[loop] = roll_stride(d, size);
+    uint32_t dense = 1;
+    for (size_t loop = instruction->loops; loop--;) {
+        const uint32_t size = whole_size(f, loop);
+        strides[loop] = roll_stride(d, size, dense);
+        dense *= strides[loop] ? size : 1;
         operand->offset -= strides[loop] < 0 ? (size - 1) * (uint32_t)strides[loop] : 0;
     }
     return strides + instruction->loops;
 }
 
-/* Returns how many points its loops have, or more. */
+/* Temporaries first, and then each output. Most arguments are inputs or earlier results. */
+static void write_operations(dice *d, const fstep_instruction *map, fstep_operation *operation) {
+    const unsigned inputs = map->operands - map->outputs,
+                   temporaries = map->operations - map->outputs;
+    for (unsigned done = 0; done < map->operations; ++done, ++operation) {
+        const bool is_output = done >= temporaries;
+        operation->function = is_output && roll(d, 2) ? roll(d, 2) : roll(d, FSTEP_FUNCTIONS);
+        operation->result = (uint8_t)(is_output ? done - temporaries : map->operands + done);
+        for (size_t k = 0; k < sizeof operation->arguments; ++k) {
+            const uint8_t sound = map->outputs + roll(d, inputs + fstep_min(done, temporaries));
+            operation->arguments[k] = roll(d, 32) == 31 ? roll(d, FSTEP_MAX_SLOTS) : sound;
+        }
+    }
+}
+
+/* Returns how many points its loops have. */
 static double write_instruction(dice *d, file *f) {
     fstep_instruction *i = (void *)f->code;
     i->kernel = roll(d, FSTEP_KERNELS);
     const bool is_map = i->kernel == FSTEP_KERNEL_MAP;
-    i->loops = 1 + roll(d, 5);
+    i->loops = 1 + roll(d, roll(d, 8) == 7 ? FSTEP_MAX_LOOPS : 5);
     i->outputs = is_map ? 1 + roll(d, 5) : 1 + (i->kernel == FSTEP_KERNEL_PICK);
     i->operands = is_map ? i->outputs + 1 + roll(d, 4) : 3 + (i->kernel == FSTEP_KERNEL_PRODUCT);
-    i->temporaries = roll(d, 20);
+    i->temporaries = roll(d, FSTEP_MAX_SLOTS + 2u - i->operands);
     i->operations = is_map ? i->outputs + roll(d, 3) : 0;
     i->split = roll(d, i->loops + 1u);
     i->ordered = f->stage.ordered;
     i->per_row = roll(d, 4);
-    double points = f->stage.extent * f->header.most_rows * f->header.most_rows;
+    double points = 1;
     uint32_t *sizes = (uint32_t *)(i + 1);
     for (size_t loop = 0; loop < i->loops; ++loop) {
-        points *= sizes[loop] = roll_size(d);
+        sizes[loop] = roll_size(d);
+        points *= whole_size(f, loop);
     }
     void *next = sizes + i->loops;
     for (size_t index = 0; index < i->operands; ++index) {
-        const fstep_operand *operand = next;
         next = write_operand(d, f, index, next);
-        f->input.dtype = operand->region == FSTEP_REGION_INPUT ? operand->dtype : f->input.dtype;
     }
-    fstep_operation *operation = next;
-    for (size_t left = i->operations; left--; ++operation) {
-        operation->function = roll(d, 2) ? roll(d, FSTEP_FUNCTIONS) : roll(d, 2);
-        operation->result = left < i->outputs ? (uint8_t)left : i->operands + roll(d, 20);
-        for (size_t k = 0; k < sizeof operation->arguments; ++k) {
-            operation->arguments[k] = (i->outputs + roll(d, 32)) % (i->operands + i->temporaries);
-        }
+    if (is_map) {
+        write_operations(d, i, next);
     }
     f->header.routines[FSTEP_PREDICTION].code.size = sizeof f->stage + fstep_instruction_bytes(i);
     return points;
@@ -106,17 +131,31 @@ static void shrink(file *f, uint32_t *size) {
     }
 }
 
-static void run(const file *f, const setup *how) {
-    const size_t size = sizeof *f + f->header.constants.size;
-    fstep_program *copy = memcpy(memset(filled(size), 0, size), f, sizeof *f);
-    const size_t unchecked = offsetof(fstep_program, size);
-    copy->size = (uint32_t)size;
-    copy->checksum = fstep_crc(fstep_fastest_crc(), 0, (char *)copy + unchecked, size - unchecked);
-    const fstep_program *program;
-    if (!fstep_open_program(copy, size, &program, NULL)) {
+/* What a take or an unpick finds in the state and the constants: an index at or near an edge. */
+static float roll_index(dice *d, const file *f) {
+    const float limit = (float)whole_size(f, 0), any = (float)roll_size(d);
+    const float indices[] = {limit - 1, limit - 0.5f, limit, any - 1, 0, -0.5f, -1, 0x1p31f};
+    return indices[roll(d, sizeof indices / sizeof *indices)];
+}
+
+static void run(file *f, float index, const setup *how) {
+    enum {
+        GAP = 256
+    };
+    fstep_section *state = &f->header.state, *constants = &f->header.constants;
+    state->size = (uint32_t)fstep_max(state->size, sizeof(int64_t)); /* the count for noise */
+    constants->offset = (uint32_t)fstep_round_up(state->offset + state->size, 8) + GAP;
+    const size_t size = f->header.size = constants->offset + constants->size;
+    char *copy = memcpy(filled(size, 4), f, sizeof *f);
+    for (size_t at = sizeof *f; at < size; ++at) {
+        copy[at] = ((const char *)&index)[at % sizeof index];
+    }
+    const fstep_program *program = seal_and_open((void *)copy, size);
+    if (program) {
+        ASAN_POISON_MEMORY_REGION(copy + constants->offset - GAP, GAP);
         exercise(program, how);
     }
-    free(copy);
+    RELEASE(copy);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -129,8 +168,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                    .text = text,
                    .notes = text,
                    .tensors = {offsetof(file, input), 2 * sizeof f.input},
-                   .state = {offsetof(file, state), sizeof f.state},
-                   .constants = {sizeof f, MOST_FLOATS},
+                   .state = {sizeof f, MOST_FLOATS},
+                   .constants = {0, MOST_FLOATS},
                    .routines = {empty, empty, empty}},
         .input = {.role = FSTEP_ROLE_INPUT, .rank = 1, .sizes = {MOST_FLOATS}},
         .output = {.role = FSTEP_ROLE_OUTPUT, .rank = 1, .sizes = {MOST_FLOATS}},
@@ -140,8 +179,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     setup how = {.parallel_for = last_task_first, .regions_apart = true};
     how.backend = roll(&d, FSTEP_AVX512 + 1);
     how.threads = roll(&d, 4);
-    how.rows = f.header.most_rows = 1u + roll(&d, 3);
+    how.wild_indices = roll(&d, 2);
+    f.header.most_rows = 1u + roll(&d, 3);
+    how.rows = f.header.most_rows - roll(&d, f.header.most_rows);
+    f.input.per_row = roll(&d, 2);
+    f.output.per_row = roll(&d, 2);
     f.stage.extent = 1u + roll(&d, 5);
+    f.stage.per_row = roll(&d, 2);
     f.stage.slice = 1u + roll(&d, 4);
     f.stage.capacity = 1u + roll(&d, 4);
     f.stage.ordered = roll(&d, 2);
@@ -152,10 +196,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         fstep_backend_usable(how.backend)) {
         shrink(&f, &f.stage.local_size);
         shrink(&f, &routine->work_size);
+        shrink(&f, &f.header.state.size);
         shrink(&f, &f.header.constants.size);
         shrink(&f, f.input.sizes);
         shrink(&f, f.output.sizes);
-        run(&f, &how);
+        run(&f, roll_index(&d, &f), &how);
     }
     return 0;
 }

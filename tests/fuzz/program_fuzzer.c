@@ -1,6 +1,5 @@
 /* Opens any bytes as a program, with the checksum made valid, and runs those that pass. */
-#include "../../runtime/src/base/crc.h"
-#include "../core/programs/exercise.h"
+#include "programs.h"
 
 enum {
     MOST_BYTES = 4 << 20,
@@ -40,14 +39,12 @@ static bool is_small(const fstep_program *program) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    fstep_program *copy = memcpy(filled(size), data, size);
-    const size_t unchecked = offsetof(fstep_program, size);
-    if (size >= sizeof *copy && copy->size >= unchecked && copy->size <= size) {
-        copy->checksum =
-            fstep_crc(fstep_fastest_crc(), 0, (char *)copy + unchecked, copy->size - unchecked);
+    if (!size) {
+        return 0;
     }
-    const fstep_program *program;
-    if (!fstep_open_program(copy, size, &program, NULL) && is_small(program)) {
+    fstep_program *copy = memcpy(filled(size, 4), data, size);
+    const fstep_program *program = seal_and_open(copy, size);
+    if (program && is_small(program)) {
         const uint32_t dice = program->checksum;
         const fstep_backend backend = (fstep_backend)(dice % (FSTEP_AVX512 + 1));
         const setup how = {
@@ -61,7 +58,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         };
         exercise(program, &how);
     }
-    free(copy);
+    RELEASE(copy);
     return 0;
 }
 

@@ -21,12 +21,13 @@ for name in "${names[@]}"; do
     if [[ -f tests/fuzz/${name}_fuzzer.c ]]; then
         fuzzer=("$work/fuzzer")
         sources=(runtime/src/{base,optimizer,optimizer/kernels,checkpoint}/*.c)
+        options=(-fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all)
         if [[ $name == program || $name == instruction ]]; then
+            options+=(-fno-sanitize-coverage=trace-cmp) # which would make the kernels crawl
             sources+=(runtime/src/engine/{.,kernels}/*.c)
         fi
-        clang -std=c11 -O1 -g -fno-math-errno -Iruntime/include -fno-sanitize-recover=all \
-            -fsanitize=fuzzer,address,undefined "tests/fuzz/${name}_fuzzer.c" \
-            "${sources[@]}" -o "$work/fuzzer"
+        clang -std=gnu11 -O1 -g -fno-math-errno -Iruntime/include "${options[@]}" \
+            "tests/fuzz/${name}_fuzzer.c" "${sources[@]}" -o "$work/fuzzer"
     fi
     folders=("$work/corpus")
     if [[ -d tests/fuzz/seeds/$name ]]; then

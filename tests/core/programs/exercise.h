@@ -1,5 +1,5 @@
 /* Runs every routine of a program, with each piece of memory allocated to the byte, so that
- * AddressSanitizer sees any stray access. The tests and the fuzzer share it. */
+ * AddressSanitizer sees any stray access. The tests and the fuzzers share it. */
 #include "../../../runtime/src/engine/engine.h"
 
 #include <stdio.h>
@@ -8,6 +8,11 @@
 
 #define REQUIRE(condition)                                                                         \
     ((condition) ? (void)0 : (printf("%s:%d: %s\n", __FILE__, __LINE__, #condition), abort()))
+
+#ifndef ALLOCATE /* the fuzzers bring their own */
+#define ALLOCATE(size, alignment) ((void)(alignment), malloc(size))
+#define RELEASE free
+#endif
 
 enum {
     GUARD = 0xFF /* four of these are a NaN */
@@ -34,8 +39,8 @@ static void absorb(uint32_t *digest, const void *data, size_t size) {
     }
 }
 
-static void *filled(size_t size) {
-    void *memory = malloc(size);
+static void *filled(size_t size, size_t alignment) {
+    void *memory = ALLOCATE(size, alignment);
     REQUIRE(memory);
     return memset(memory, GUARD, size);
 }
@@ -45,7 +50,7 @@ static size_t bytes_of(const fstep_program_tensor *tensor, size_t rows) {
 }
 
 static void *make_input(const fstep_program_tensor *input, const setup *how, uint32_t *seed) {
-    void *data = filled(bytes_of(input, how->rows));
+    void *data = filled(bytes_of(input, how->rows), fstep_element_bytes(input->dtype));
     for (size_t i = 0; i < fstep_tensor_elements(input, how->rows); ++i) {
         const int32_t random = (int32_t)((*seed = *seed * 1664525u + 1013904223u) >> 20);
         const int32_t whole = how->wild_indices ? random % 40 - 3 : random % 4;
@@ -82,14 +87,19 @@ typedef enum call_kind {
     CALL_KINDS
 } call_kind;
 
-static outcome run_routines(const fstep_program *program, fstep_engine *engine,
-                            fstep_optimizer *optimizer, const void *const *inputs, size_t rows) {
+/* `works` has the work memory of each routine. */
+static outcome run_routines(fstep_engine *engine, fstep_optimizer *optimizer, float *const *works,
+                            const void *const *inputs, size_t rows) {
+    const fstep_program *program = engine->program;
     const size_t output_size =
         bytes_of(fstep_get_program_tensor(program, program->input_count), rows);
-    float *output = filled(output_size);
+    float *output = filled(output_size, sizeof(float));
     outcome result = {0};
     for (call_kind call = TRAIN; call < CALL_KINDS; ++call) {
         const uint32_t before = digest_of_state(program, engine);
+        engine->work = works[call == PREDICT    ? FSTEP_PREDICTION
+                             : call == EVALUATE ? FSTEP_EVALUATION
+                                                : FSTEP_TRAINING];
         float loss = 0;
         const fstep_status status =
             call == TRAIN        ? fstep_train(engine, optimizer, inputs, rows, &loss, NULL, NULL)
@@ -105,7 +115,7 @@ static outcome run_routines(const fstep_program *program, fstep_engine *engine,
         absorb(&result.digest, &loss, sizeof loss);
     }
     absorb(&result.digest, output, output_size);
-    free(output);
+    RELEASE(output);
     return result;
 }
 
@@ -121,7 +131,7 @@ static void *make_optimizer(const fstep_program *program, fstep_engine *engine,
     fstep_describe_tensors(engine, false);
     if (!fstep_plan(&config, &group, 1, &layout, NULL)) {
         const size_t size = layout.total + fstep_round_up(program->state.size, FSTEP_LINE);
-        fstep_create(&config, &group, 1, arena = filled(size), size, optimizer, NULL);
+        fstep_create(&config, &group, 1, arena = filled(size, 1), size, optimizer, NULL);
     }
     fstep_describe_tensors(engine, true);
     return arena;
@@ -129,19 +139,20 @@ static void *make_optimizer(const fstep_program *program, fstep_engine *engine,
 
 static outcome exercise(const fstep_program *program, const setup *how) {
     const size_t size = fstep_engine_bytes(program);
-    uint8_t *memory = filled(how->misalignment + size), *arena = memory + how->misalignment;
+    uint8_t *memory = filled(how->misalignment + size, 1), *arena = memory + how->misalignment;
     fstep_engine *engine;
     REQUIRE(fstep_create_engine(program, how->backend, arena, size - 1, &engine, NULL) ==
             FSTEP_MEMORY_ALLOCATION_FAILED);
     REQUIRE(!fstep_create_engine(program, how->backend, arena, size, &engine, NULL));
     fstep_set_engine_threads(engine, how->parallel_for, how->context, how->threads);
+    float *works[FSTEP_ROUTINES] = {engine->work, engine->work, engine->work};
     if (how->regions_apart) {
-        size_t floats = 0;
         for (size_t kind = 0; kind < FSTEP_ROUTINES; ++kind) {
-            floats = fstep_max(floats, program->routines[kind].work_size);
+            works[kind] = filled(program->routines[kind].work_size * sizeof(float), sizeof(float));
         }
-        engine->work = filled(floats * sizeof(float));
-        engine->state = memcpy(filled(program->state.size), engine->state, program->state.size);
+        engine->work = works[FSTEP_TRAINING];
+        engine->state = memcpy(filled(program->state.size, sizeof(int64_t)), engine->state,
+                               program->state.size);
     }
     fstep_optimizer *optimizer = NULL;
     void *optimizer_arena = make_optimizer(program, engine, &optimizer);
@@ -152,19 +163,21 @@ static outcome exercise(const fstep_program *program, const setup *how) {
         inputs[i] = make_input(fstep_get_program_tensor(program, i), how, &seed);
     }
     const outcome result =
-        run_routines(program, engine, optimizer, (const void *const *)inputs, how->rows);
+        run_routines(engine, optimizer, works, (const void *const *)inputs, how->rows);
     for (size_t i = 0; i < program->input_count; ++i) {
-        free(inputs[i]);
+        RELEASE(inputs[i]);
     }
     for (size_t i = 0; i < how->misalignment; ++i) {
         REQUIRE(memory[i] == GUARD);
     }
     if (how->regions_apart) {
-        free(engine->work);
-        free(engine->state);
+        for (size_t kind = 0; kind < FSTEP_ROUTINES; ++kind) {
+            RELEASE(works[kind]);
+        }
+        RELEASE(engine->state);
     }
-    free(optimizer_arena);
-    free(memory);
+    RELEASE(optimizer_arena);
+    RELEASE(memory);
     return result;
 }
 

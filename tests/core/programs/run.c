@@ -7,7 +7,7 @@
 static void *read_file(const char *path, size_t *size) {
     FILE *file = fopen(path, "rb");
     REQUIRE(file && !fseek(file, 0, SEEK_END));
-    void *data = filled(*size = (size_t)ftell(file));
+    void *data = filled(*size = (size_t)ftell(file), 4);
     rewind(file);
     REQUIRE(fread(data, 1, *size, file) == *size && !fclose(file));
     return data;
