@@ -43,7 +43,7 @@ def forward(net: Arrays, images: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def gradients(net: Arrays, images: np.ndarray, labels: np.ndarray) -> Arrays:
-    """Of the mean cross-entropy."""
+    """The backward pass, for the mean cross-entropy."""
     hidden, log_probabilities = forward(net, images)
     d_logits = (np.exp(log_probabilities) - np.eye(10, dtype=np.float32)[labels]) / len(labels)
     d_hidden = d_logits @ net["output.weight"].T * (hidden > 0)

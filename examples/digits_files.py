@@ -1,4 +1,4 @@
-"""Writes what a user would bring: an untrained conv net as ONNX, and handwritten digits as CSV."""
+"""Writes an untrained conv net as net.onnx, and handwritten digits as train.csv and test.csv."""
 
 import argparse
 import csv

@@ -49,7 +49,7 @@ def fine_tune(make_optimizer: Callable, batches: torch.Tensor) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--budget", default="640MiB", help="170MiB is enough for int8")
+    parser.add_argument("--budget", default="640MiB", help="170MiB is enough for int8 state")
     parser.add_argument("--state-dtype", default="float32", help="float32, bfloat16 or int8")
     args = parser.parse_args()
 

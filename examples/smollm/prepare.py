@@ -1,4 +1,4 @@
-"""Compiles SmolLM2 with a LoRA adapter for a budget, and turns some text into tokens.
+"""Compiles SmolLM2 and a LoRA adapter to fit a budget, and turns some text into tokens.
 
 Needs torch, transformers and peft, and downloads the model (270 MB). It writes smollm.fprog and
 text.npz into the current folder. Run train.py there next, and then check.py.

@@ -44,17 +44,39 @@ class Examples(NamedTuple):
 def add_data_arguments(parser: argparse.ArgumentParser, labelled: bool = True) -> None:
     parser.add_argument("data", metavar="DATA", help="a CSV, Parquet or .npz file")
     group = parser.add_argument_group(
-        "the data", "A trained model remembers all but the last four."
+        "the data", "A trained model remembers its label, classes, columns, window and stride."
     )
     add = group.add_argument
     if labelled:
-        add("--label", nargs="+", metavar="COLUMN", help="the class, or the numbers to predict")
-    add("--classes", nargs="+", metavar="NAME", help="in the model's order (default: sorted)")
-    add("--columns", nargs="+", metavar="NAME", help="the features, or patterns such as 'acc_*'")
-    add("--window", type=int, metavar="ROWS", help="rows of a log that make one example")
-    add("--stride", type=int, metavar="ROWS", help="from one window to the next (default: all)")
+        add(
+            "--label",
+            nargs="+",
+            metavar="COLUMN",
+            help="the column with the class, or those with the numbers to predict",
+        )
+    add(
+        "--classes",
+        nargs="+",
+        metavar="NAME",
+        help="the classes, in the order of the model's outputs (default: sorted)",
+    )
+    add(
+        "--columns",
+        nargs="+",
+        metavar="NAME",
+        help="the feature columns, or patterns such as 'acc_*'",
+    )
+    add("--window", type=int, metavar="ROWS", help="consecutive rows that make one example")
+    add(
+        "--stride", type=int, metavar="ROWS", help="how far apart windows start (default: --window)"
+    )
     add("--skip", type=int, metavar="LINES", help="lines above the header of a CSV")
-    add("--encoding", type=str.lower, choices=["utf-8", "utf-16", "latin-1"], help="of a CSV")
+    add(
+        "--encoding",
+        type=str.lower,
+        choices=["utf-8", "utf-16", "latin-1"],
+        help="a CSV's encoding (default: utf-8)",
+    )
     add("--decimal", choices=[".", ","], metavar="MARK", help="a comma, for numbers like 12,5")
     add("--inputs", nargs="+", metavar="NAME", help="the arrays of a .npz to use (default: all)")
 

@@ -32,29 +32,34 @@ def _shape(text: str) -> tuple[int, ...]:
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the model").add_argument
-    add("--loss", choices=_LOSSES, help="for an ONNX model")
+    add("--loss", choices=_LOSSES, help="needed for an ONNX model that firmstep has not trained")
     add(
         "--input-shape",
         type=_shape,
         action="append",
         metavar="SIZES",
-        help="of one row, such as 3,32,32, if an ONNX model leaves it open; once for each input",
+        help="one example's shape, such as 3,32,32, if an ONNX model leaves it open; "
+        "give it once for each input",
     )
-    add("--threads", type=int, metavar="N", help="never changes a result")
+    add("--threads", type=int, metavar="N", help="how many to use; results do not depend on it")
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("memory").add_argument
-    add("--budget", metavar="SIZE", help="a cap on all that training writes, such as 256KiB")
+    add(
+        "--budget",
+        metavar="SIZE",
+        help="a cap on weights, gradients, optimizer state and activations, such as 256KiB",
+    )
     add("--batch-size", type=int, metavar="ROWS", help=f"default: the program's, or {_BATCH_SIZE}")
     patterns: dict[str, Any] = {"metavar": "PATTERN", "action": "append"}
     add("--train", **patterns, help="train only the weights that match, such as 'head*'")
-    add("--freeze", **patterns, help="leave out those that match; both may be repeated")
-    add("--frozen-dtype", choices=["float32", "int8"], help="how frozen weights are stored")
+    add("--freeze", **patterns, help="do not train those that match; both may be repeated")
+    add("--frozen-dtype", choices=["float32", "int8"], help="int8 rounds large frozen weights")
     add("--optimizer", type=str.lower, choices=ALGORITHMS, help="default: adamw")
     add("--momentum", type=float, help="for sgd (default: 0)")
-    add("--state-dtype", choices=CODECS, help="of the moments (default: float32)")
-    add("--accumulate", type=int, metavar="BATCHES", help="batches to a step (default: 1)")
+    add("--state-dtype", choices=CODECS, help="the optimizer state's type (default: float32)")
+    add("--accumulate", type=int, metavar="BATCHES", help="batches in each step (default: 1)")
 
 
 def kind_of_model(path: str) -> kinds.Kind | None:

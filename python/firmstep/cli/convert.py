@@ -30,11 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to",
         choices=FORMATS,
-        help="by default, safetensors for an OUT that ends in .safetensors, ort for one "
-        "that ends in .ckpt or .ort, and otherwise, or if IN is that already, firmstep; "
-        "a firmstep IN and an OUT without an extension give ort",
+        help="OUT's format. By default, a .safetensors name gets plain weights, a .ckpt or .ort "
+        "name gets ort, and so does a name without an extension if IN is firmstep's. Any other "
+        "name, or one that would keep IN's format, gets firmstep",
     )
-    parser.add_argument("--state-dtype", choices=CODECS, help="round or widen the moments")
+    parser.add_argument(
+        "--state-dtype", choices=CODECS, help="store the optimizer's state in this type"
+    )
     parser.add_argument("--weights-only", action="store_true", help="leave the optimizer out")
     parser.add_argument("--float32", action="store_true", help="widen 16-bit floats, to train them")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")

@@ -23,17 +23,17 @@ from ._shapes import Entry, read_shapes
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", nargs="+", help="a .fprog, safetensors, ONNX or checkpoint file; or shards")
-    add("--budget", metavar="SIZE", help="such as 64MiB")
+    add("--budget", metavar="SIZE", help="show what fits in this, such as 64MiB")
     patterns: dict[str, Any] = {"metavar": "PATTERN", "action": "append", "default": []}
     add("--train", **patterns, help="train only the names that match, such as '*lora_*'")
     add("--freeze", **patterns, help="leave out the names that match; both may be repeated")
-    add("--algorithm", type=str.lower, choices=ALGORITHMS, default="adamw")
-    add("--state-dtype", choices=CODECS, default="float32")
+    add("--algorithm", type=str.lower, choices=ALGORITHMS, default="adamw", help="default: adamw")
+    add("--state-dtype", choices=CODECS, default="float32", help="default: float32")
     add("--amsgrad", action="store_true", help="for Adam and AdamW")
     add("--momentum", type=float, help="for SGD")
     add("--groups", type=int, default=1, metavar="N", help="how many parameter groups")
-    add("--c-header", action="store_true", help="print a C header with the exact arena size")
-    add("--plot", metavar="FILE.png", help="draw a program's arena over the course of a step")
+    add("--c-header", action="store_true", help="print a C header with the optimizer's exact size")
+    add("--plot", metavar="FILE.png", help="draw a program's memory during one step")
     add("--force", action="store_true", help="replace the plot if it exists")
 
 

@@ -30,22 +30,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a .fprog, .onnx or .pte file")
     add("--weights", metavar="FILE.ptd", help="a .pte file's weights, if they are kept apart")
     add("--output", metavar="FILE", help="default: NAME.trained.SUFFIX, beside the model")
-    add("--plot", metavar="FILE.png", help="draw the figures of each epoch")
+    add("--plot", metavar="FILE.png", help="draw each epoch's loss and accuracy")
     add("--force", action="store_true", help="replace the output and the plot if they exist")
     add_data_arguments(parser)
     add = parser.add_argument_group("the run").add_argument
-    add("--epochs", type=int, default=1, help="in all, with those of earlier runs (default: 1)")
-    add("--validation", metavar="SHARE|FILE", help="a share to hold out, such as 0.2, or a file")
+    add(
+        "--epochs",
+        type=int,
+        default=1,
+        help="the total, including any in the checkpoint (default: 1)",
+    )
+    add("--validation", metavar="SHARE|FILE", help="a fraction to hold out, such as 0.2, or a file")
     add("--checkpoint", metavar="FILE", help="saved as training goes, and resumed if it exists")
     add("--checkpoint-every", type=int, metavar="STEPS", help="default: every 30 seconds")
-    add("--new-data", action="store_true", help="go on from the checkpoint with other data")
-    add("--lr", type=float, default=1e-3, help="default: 0.001")
+    add("--new-data", action="store_true", help="continue from the checkpoint with other data")
+    add("--lr", type=float, default=1e-3, help="the learning rate (default: 0.001)")
     add("--weight-decay", type=float, help="default: 0.01 for adamw, 0 for the others")
-    add("--schedule", choices=_SCHEDULES, default="constant")
-    add("--warmup-steps", type=int, default=0, metavar="STEPS")
-    add("--max-grad-norm", type=float, metavar="NORM")
-    add("--nonfinite", choices=["raise", "skip"], default="raise", help="at a NaN or infinity")
-    add("--seed", type=int, default=0, help="of the shuffle, and of the rows held out")
+    add("--schedule", choices=_SCHEDULES, default="constant", help="linear and cosine fall to 0")
+    add("--warmup-steps", type=int, default=0, metavar="STEPS", help="in which --lr is reached")
+    add("--max-grad-norm", type=float, metavar="NORM", help="clip the gradients to this norm")
+    add(
+        "--nonfinite",
+        choices=["raise", "skip"],
+        default="raise",
+        help="whether a NaN or infinity stops the run, or skips the step (default: raise)",
+    )
+    add("--seed", type=int, default=0, help="for shuffling, and for choosing rows to hold out")
     add_model_arguments(parser)
     add_plan_arguments(parser)
 
