@@ -1,6 +1,7 @@
 """`eval` and `predict` agree with NumPy, and answer in the user's words."""
 
 import csv
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -40,6 +41,21 @@ def test_a_classifier_ends_in_logits_or_in_probabilities(last, loss, run):
     names, found, rows = zip(*run(f"predict {options}")["rows"], strict=True)
     assert (names, rows) == (tuple(classes[n] for n in best), tuple(range(1, 46)))
     np.testing.assert_allclose(found, chances.max(axis=1), atol=1e-6)
+
+
+@pytest.mark.parametrize("command", ["eval", "predict"])
+def test_the_scores_of_all_examples_are_never_held_at_once(command, run):
+    rows, classes = 8000, 200
+    write_linear("m.onnx", [3], classes)
+    run("compile m.onnx --loss cross_entropy --batch-size 8")
+    np.savez("t.npz", x=np.ones((rows, 3), "f"), y=np.arange(rows) % classes)
+    tracemalloc.start()
+    try:
+        run(f"{command} m.fprog t.npz --inputs x" + " y" * (command == "eval"))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * rows * classes
 
 
 def test_a_trained_onnx_model_remembers_its_data_and_keeps_its_metadata(run):

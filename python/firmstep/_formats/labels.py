@@ -39,9 +39,9 @@ def class_name(label: object) -> str:
 def encode(labels: Labels, classes: Sequence[str] | None, count: int) -> tuple[Array, list[str]]:
     """Each row's class, and the names of the `count` classes. None takes those from the labels."""
     seen: dict[object, int] = {}  # the first row of each value
-    values = labels.values if labels.values.dtype == object else labels.values.astype(str)
+    values = labels.values.tolist()
     first_rows = np.fromiter(map(seen.setdefault, values, range(len(values))), np.int64)
-    names = {row: class_name(value or "") for value, row in seen.items()}
+    names = {row: class_name("" if v is None else labels.values[row]) for v, row in seen.items()}
     first_row_of = {name: row for row, name in reversed(names.items())}
 
     def fault(name: str, cause: str) -> InvalidArgument:

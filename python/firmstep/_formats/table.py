@@ -1,12 +1,12 @@
 """Reads columns of numbers and labels from a CSV or Parquet file, through DuckDB."""
 
-import fnmatch
 import glob
 import os
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,6 +73,8 @@ class Table:
             self._arguments["encoding"] = dialect.encoding
         self._database = duckdb.connect(config=_SETTINGS)
         self._database.execute("SET enable_progress_bar = false")
+        # A plain scan needs no optimizer, whose time grows with the square of the columns.
+        self._database.execute("PRAGMA disable_optimizer")
         head = self._select(["COLUMNS(*)::VARCHAR"], f"LIMIT {_HEAD}")
         self._head = {name: [*filter(None, map(_text, cells))] for name, cells in head.items()}
         self.columns = list(head)
@@ -120,11 +122,14 @@ class Table:
 
     def matching(self, patterns: Sequence[str], labels: Sequence[str]) -> list[str]:
         """In the order of the patterns. Only a whole name matches one of the labels."""
+        keys = {name: _key(name) for name in self.columns if name not in labels}
         found = []
         for pattern in patterns:
-            others = (name for name in self.columns if name not in labels)
-            matches = [name for name in others if fnmatch.fnmatchcase(_key(name), _key(pattern))]
-            found += matches if matches and pattern not in self.columns else [self.find(pattern)]
+            if pattern in self.columns:
+                found.append(pattern)
+                continue
+            matches = [name for name, key in keys.items() if fnmatchcase(key, _key(pattern))]
+            found += matches or [self.find(pattern)]
         return found
 
     def features(self, labels: Sequence[str]) -> list[str]:

@@ -25,16 +25,16 @@ class Validation:
         except InvalidArgument as error:
             raise InvalidArgument(f"{error} (in the validation data)") from None
 
-    def measure(self, epoch: int) -> tuple[float, float | None]:
+    def measure(self, epoch: int, with_accuracy: bool = True) -> tuple[float, float | None]:
         """The loss and the accuracy, in which each batch counts by its rows."""
-        accuracy_of = getattr(self._session.module, "accuracy", lambda *batch: None)
+        accuracy_of = getattr(self._session.module, "accuracy", None) if with_accuracy else None
         rows, loss, correct, position = 0, 0.0, 0.0, Position()
         try:
             for batch in self._batches.epoch(epoch, position):
                 size = len(np.atleast_1d(batch[0]))
                 rows += size
                 loss += size * self._session.eval_step(*batch)
-                accuracy = accuracy_of(*batch)
+                accuracy = accuracy_of(*batch) if accuracy_of else None
                 correct += math.nan if accuracy is None else size * accuracy
                 position.batch += 1
         except InvalidArgument as error:

@@ -1,5 +1,6 @@
 """What a command may print, and which files it may replace."""
 
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -21,6 +22,11 @@ def escaped(text: str) -> str:
 
 def _escaped_lines(text: str) -> str:
     return "\n".join(map(escaped, text.split("\n")))
+
+
+def finite(loss: float | None) -> float | None:
+    """JSON has no NaN or infinity."""
+    return loss if loss is not None and math.isfinite(loss) else None
 
 
 def show(text: str) -> None:

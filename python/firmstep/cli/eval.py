@@ -1,19 +1,17 @@
 """Measure a model on labelled data: its loss, its accuracy, and which classes it confuses."""
 
 import argparse
-import math
 from typing import Any
 
 import numpy as np
 
-from .._engine.classes import probabilities
 from .._engine.inputs import Inputs
 from .._session.batches import Subset
 from .._session.validation import Validation
 from ..lowlevel import lib
-from ._answers import outputs_for
+from ._answers import likeliest_classes, outputs_for
 from ._examples import add_data_arguments, read_examples
-from ._output import escaped, remark
+from ._output import escaped, finite, remark
 from ._programs import add_model_arguments, open_program
 
 _MOST_IN_A_TABLE = 30  # classes; more would fit no screen
@@ -31,14 +29,15 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     examples = read_examples(args.data, args, image, program.schema.overridden(args))
     remark(examples.summary)
     usable, names = examples.usable, examples.schema.classes
-    loss = Validation(session, Subset(examples.arrays, usable), 1, None).measure(0)[0]
-    data: dict[str, Any] = {"examples": len(usable), "loss": loss if math.isfinite(loss) else None}
+    validation = Validation(session, Subset(examples.arrays, usable), epochs=1, size=None)
+    loss, _ = validation.measure(epoch=0, with_accuracy=False)
+    data: dict[str, Any] = {"examples": len(usable), "loss": finite(loss)}
     lines = [f"loss {loss:.4g}"]
     if names and examples.classes is not None:
         read = Inputs(image, lib.FSTEP_PREDICTION, only_used=True).numbers
         arrays = [examples.arrays[number] for number in read]
         outputs = outputs_for(session, arrays, usable, not args.json)
-        actual, predicted = examples.classes[usable], probabilities(image, outputs).argmax(axis=1)
+        actual, (predicted, _) = examples.classes[usable], likeliest_classes(image, outputs)
         correct = int((actual == predicted).sum())
         confusion = np.zeros((len(names), len(names)), np.int64)
         np.add.at(confusion, (actual, predicted), 1)

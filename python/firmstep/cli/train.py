@@ -17,7 +17,7 @@ from .._session.batches import Subset
 from .._session.position import Epoch
 from ._examples import add_data_arguments
 from ._options import given
-from ._output import PICTURES, checked_output, escaped, remark, same_file, show
+from ._output import PICTURES, checked_output, escaped, finite, remark, same_file, show
 from ._programs import SIZING, add_model_arguments, add_plan_arguments, kind_of_model, wrong_model
 from ._trainees import Compiled, Exported
 from ._windows import hold_out
@@ -186,11 +186,11 @@ def _train(
         "steps": steps,
         "resumed_at": resumed,
         "skipped_steps": skipped,
-        "losses": [_finite(epoch.loss) for epoch in epochs],
+        "losses": [finite(epoch.loss) for epoch in epochs],
         "bytes": {**session.footprint._asdict(), "total": session.footprint.total},
     }
     if validation:
-        result["validation_losses"] = [_finite(epoch.validation_loss) for epoch in epochs]
+        result["validation_losses"] = [finite(epoch.validation_loss) for epoch in epochs]
         result["accuracies"] = [epoch.accuracy for epoch in epochs]
     lines = []
     if resumed == steps:
@@ -203,7 +203,3 @@ def _train(
     if skipped:
         lines.append(f"skipped {skipped:,} steps whose gradients were not finite")
     return result, "\n".join(map(escaped, [*lines, f"wrote {output} after {steps:,} steps"]))
-
-
-def _finite(loss: float | None) -> float | None:
-    return loss if loss is not None and math.isfinite(loss) else None
