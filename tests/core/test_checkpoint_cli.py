@@ -188,6 +188,11 @@ def zip_of(*names):
     return file.getvalue()
 
 
+def test_converting_a_program_says_how_to_get_its_weights(opt, cli):
+    Path("net.fprog").write_bytes((Path(__file__).parent / "programs/wide.fprog").read_bytes())
+    assert "for its weights, use firmstep.load_program" in cli("convert net.fprog w", 1)["message"]
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [

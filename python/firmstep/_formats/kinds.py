@@ -26,6 +26,7 @@ class Kind(NamedTuple):
 
 _FOR_PLAN = "for `firmstep plan`, "
 _TO_ONNX = "to plan or train it, "
+_FROM_PROGRAM = "for its weights, use firmstep.load_program(...).session().module"
 _FROM_KERAS = _TO_ONNX + 'load it in Keras and call model.export("model.onnx", format="onnx")'
 _FROM_EXECUTORCH = (
     "save the PyTorch model's weights with the safetensors library, or plan a training program "
@@ -37,7 +38,7 @@ CHECKPOINT = Kind("a firmstep checkpoint", rb'.{8}\{"__firmstep__\.manifest"', s
 # The top half of its header's length is zero. The low half may spell anything.
 SAFETENSORS = Kind("a safetensors file", rb".{4}\0{4}[{ \t\r\n]")
 ORT_CHECKPOINT = Kind("an ONNX Runtime checkpoint", rb".{4}ODTC")
-PROGRAM = Kind("a firmstep program", rb"\x89FPROG\r\n", suffix=".fprog")
+PROGRAM = Kind("a firmstep program", rb"\x89FPROG\r\n", _FROM_PROGRAM, ".fprog")
 PTE = Kind("an ExecuTorch program", rb".{4}ET\d\d", _FROM_EXECUTORCH, ".pte")
 PTD = Kind("an ExecuTorch data file", rb".{4}FT\d\d", _FROM_EXECUTORCH, ".ptd")
 # Its first field, the IR version, and the tag of the next.
