@@ -37,6 +37,11 @@ def other(x):
     return x.flip(-1)
 
 
+def untied(x):
+    """torch's topk may take any of several equal values."""
+    return x + torch.arange(24).view(SHAPE) / 100
+
+
 ELEMENTWISE = {
     "add and subtract": lambda x: torch.add(x, other(x), alpha=2).sub(x[:, :1], alpha=3) + (1 - x),
     "rsub with alpha": lambda x: torch.rsub(x, other(x), alpha=2),
@@ -57,6 +62,8 @@ ELEMENTWISE = {
     "logit": lambda x: ((x / 4).sigmoid().logit(), (x / 3).logit(0.1)),
     "xlogy": lambda x: torch.xlogy(x, positive(x)),
     "trigonometry": lambda x: (x.sin(), x.cos(), (x / 8).tan()),
+    "inverse trigonometry": lambda x: (x.atan(), (x * 40).atan(), (x / 8).asin(), (x / 8).acos()),
+    "atan2": lambda x: (x.atan2(other(x)), torch.atan2(-x, x), torch.atan2(x * 0, other(x) * 0)),
     "abs and sign": lambda x: (x.abs(), x.sign() * x, x.sgn()),
     "rounding": lambda x: (x.floor(), x.ceil(), x.trunc(), x.round() * x),
     "maximum and minimum": lambda x: (x.maximum(other(x)), torch.min(x, other(x))),
@@ -134,6 +141,14 @@ REDUCTIONS = {
     ),
     "pairwise_distance": lambda x: F.pairwise_distance(x, other(x) + 0.3),
     "cumsum": lambda x: (x.cumsum(1), (x > 0).cumsum(-1)),
+    "long cumsum": lambda x: x.flatten(1).repeat(1, 90).cumsum(1)[:, ::70],
+    "products": lambda x: (x.prod(1), x.prod(-1, True), x.cumprod(2), (x > 0).long().prod(-1)),
+    "sort": lambda x: (*x.sort(stable=True), *x.sort(stable=True, dim=1, descending=True)),
+    "topk": lambda x: (*(y := untied(x)).topk(2), *y.topk(3, 1, False), y.argsort(), y.sort(1)[0]),
+    "topk of a mask": lambda x: untied(x).masked_fill(x < 0, -math.inf).topk(4)[0].clamp(min=-1),
+    "cdist": lambda x: (
+        [torch.cdist(x, x[:, 1:], p) for p in (1, 2, 3)] + [torch.cdist(x, x.mean(0) + 1)]
+    ),
     "softmax": lambda x: (x.softmax(1), (x * 40).softmax(-1), F.softmin(x, 1), x.softmax(0)),
     "log_softmax": lambda x: (x.log_softmax(1), (x * 40).log_softmax(-1)),
     "matmul": lambda x: (x @ x.mT, x.bmm(x.mT), x @ x.mean((0, 1)), x[:, :, None] @ x.mT[:, None]),
@@ -190,6 +205,8 @@ MOVEMENT = {
         F.pixel_shuffle(x.view(-1, 4, 2, 3), 2),
         F.pixel_unshuffle(x.view(-1, 2, 2, 6), 2),
     ),
+    "patches": lambda x: (F.unfold(x[:, None], (2, 3), (2, 1), 1, 2), F.unfold(x[:, None], 2)),
+    "patches added": lambda x: (F.fold(x, (3, 4), 2), F.fold(x, (3, 5), 2, (2, 1), 1, 2)),
     "channel_shuffle": lambda x: F.channel_shuffle(x.mT, 2),
     "made to match": lambda x: (
         x.new_ones(len(x), 4, 1) * x + torch.full_like(x, 2) + x.new_zeros(6)
@@ -332,6 +349,8 @@ def test_lookup(function):
 ACROSS_ROWS = {
     "a row": lambda x: x * x[0],
     "the batch rolled": lambda x: x.roll(7) * x.flip(0),
+    "rows sorted": lambda x: x.sort(0).values + x.topk(2, 0).values.sum(0),
+    "the product of all": lambda x: x * (1 + x / 50).prod(),
     "similarities": lambda x: x[:, 0] @ x[:, 1].T,
     "batches joined": lambda x: torch.cat([x, x * x]).softmax(0).square(),
     "the largest of all": lambda x: x * x.argmax() + x.max(0).values,

@@ -11,7 +11,6 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import firmstep
 from engine.compare import assert_unchanged_by
-from firmstep._compiler.from_torch import TorchModel
 
 BATCH = [np.linspace(-1, 2, 12, dtype=np.float32).reshape(3, 4), np.ones((3, 4), np.float32)]
 
@@ -30,7 +29,7 @@ class Odd(nn.Linear):
 
 def refusal(model, batch=BATCH, **options):
     with assert_unchanged_by(model), pytest.raises(firmstep.InvalidArgument) as raised:
-        TorchModel(model, **{"loss": "mse", **options}).trace(batch)
+        firmstep.compile(model, batch, **{"loss": "mse", **options})
     return str(raised.value)
 
 
@@ -52,7 +51,7 @@ def clamp_in_no_grad(_, x):
 
 def catch_the_refusal(_, x):
     try:
-        return x.sort().values
+        return x.cummax(1).values
     except Exception:
         return x
 
@@ -69,10 +68,11 @@ def increase(tensor):
 READS_A_VALUE = "reads a tensor's value"
 FUNCTIONS = {
     "an unknown operator": (
-        lambda _, x: x.sort().values,
-        "aten.sort.default is not supported; write",
+        lambda _, x: x.cummax(1).values,
+        "aten.cummax.default is not supported; write",
     ),
-    "a refusal that is caught": (catch_the_refusal, "aten.sort"),
+    "a refusal that is caught": (catch_the_refusal, "aten.cummax"),
+    "a long sort": (lambda _, x: x.repeat(1, 600).topk(1).values, "more than 2,048 elements"),
     "an unknown option": (lambda _, x: x.round(decimals=1), "the option decimals= of round"),
     "a branch": (lambda _, x: x if x.sum() > 0 else -x, READS_A_VALUE),
     "a branch on a weight": (lambda f, x: x if f.bias[0] > 0 else -x, READS_A_VALUE),
@@ -225,12 +225,12 @@ def test_a_sparse_buffer():
 
 def test_torchscript():
     with pytest.raises(firmstep.InvalidArgument, match=r"layer '0' .* it is TorchScript"):
-        TorchModel(nn.Sequential(torch.jit.script(nn.Linear(4, 4))))
+        firmstep.compile(nn.Sequential(torch.jit.script(nn.Linear(4, 4))), BATCH)
 
 
 def test_a_lazy_layer():
     with pytest.raises(firmstep.InvalidArgument, match="'weight' has no shape yet"):
-        TorchModel(nn.LazyLinear(4))
+        firmstep.compile(nn.LazyLinear(4), BATCH)
 
 
 def zeros(*shape, dtype=np.float32):
@@ -246,7 +246,6 @@ CALLS = {
     "freeze": ({"freeze": ["bias", "head*"]}, BATCH, "'head*' matches no"),
     "nothing to train": ({"train": []}, BATCH, "nothing would be trained"),
     "all frozen": ({"freeze": ["*"]}, BATCH, "every parameter is frozen"),
-    "keywords": ({"keywords": ["a", "b", "c"]}, BATCH, "2 arrays for keywords="),
     "float16": ({}, [X.astype(np.float16), X], "input 0 is float16"),
     "a wrong width": ({}, [zeros(3, 5), X], "Linear.forward: mat1 and mat2 shapes"),
     "broadcast targets": ({}, [X, zeros(3, 1)], "the output's shape (3, 4), not (3, 1)"),

@@ -13,6 +13,7 @@ from .._engine.plan import optimizer_plan
 from .._engine.program import Program
 from ..lowlevel import lib
 from .build import build
+from .layers.losses import NAMED_LOSSES
 from .model import build_model
 from .source_checks import confirm, fewest_rows
 from .trace import FrontEnd
@@ -58,7 +59,12 @@ def compile(
     threads = _THREADS if threads is None else at_least(1, "threads", threads)
     rounded = choose("frozen_dtype", frozen_dtype or "float32", {"float32": False, "int8": True})
     keywords, batch = _example(example_inputs)
-    front = _front_end(model, loss, train, freeze, keywords)
+    if loss is not None and loss not in NAMED_LOSSES:
+        raise InvalidArgument(f"loss must be None or one of {NAMED_LOSSES}, not {loss!r}")
+    if train is not None and not train:
+        raise InvalidArgument("train= holds no pattern, so nothing would be trained")
+    patterns = ([given] if isinstance(given, str) else given for given in (train, freeze))
+    front = _front_end(model, loss, *patterns, keywords)
     graphs = build_model(front, batch, rounded)
     source = getattr(front, "file", None)  # an ONNX model, which a session can write back
     if source:

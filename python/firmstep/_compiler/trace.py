@@ -7,6 +7,8 @@ from typing import Protocol
 from .._base.tensors import Array
 from .graph import Node
 
+INPUT_DTYPES = ("float32", "int64", "int32", "uint8", "bool")
+
 
 @dataclass(frozen=True)
 class Trace:

@@ -1,1 +1,1 @@
-"""Captures a torch model as a graph, for the compiler and for ExecuTorch."""
+"""Runs and captures torch models for the compiler and for ExecuTorch, with one set of refusals."""

@@ -1,4 +1,4 @@
-"""Captures the forward pass of a model as a graph of torch's operators, undecomposed."""
+"""Captures a model's forward pass with torch.export, for ExecuTorch."""
 
 import io
 import sys

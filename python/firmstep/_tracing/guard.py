@@ -30,8 +30,8 @@ _REMOVE_IT = (
 def guarded_forward(model: nn.Module, batch: Sequence[Tensor]) -> Any:
     """The outputs of an eager pass, or InvalidArgument if a graph would lose part of the model.
 
-    Only what some gradient would pass through is seen, so the parameters to be trained must require
-    one. The buffers, the batch and torch's random generator are left as they were.
+    It sees only what a gradient would pass through, so set `requires_grad` on the parameters to be
+    trained first. The buffers, the batch and torch's random generator are left as they were.
     """
 
     def forward() -> Any:
@@ -86,7 +86,7 @@ def _registered_hooks(model: nn.Module) -> Iterator[tuple[str, str]]:
 
 
 def _holds_hooks(register: Callable[[Any], RemovableHandle]) -> bool:
-    """A node does not show its hooks, but the handle of a new one leads to them all."""
+    """An autograd node hides its hooks, but the handle of a new one refers to all of them."""
     with register(lambda *_: None) as handle:
         return len(handle.hooks_dict_ref() or ()) > 1
 

@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from .._base.errors import InvalidArgument
 from .layers import describe, refusal
 
-# By layer and name.
-_Attributes = dict[tuple[str, str], Any]
+_Attributes = dict[tuple[str, str], Any]  # by layer and name
 
 
 def run_refusing_hidden_state(model: nn.Module, forward: Callable[[], Any]) -> Any:
@@ -29,7 +28,7 @@ def run_refusing_hidden_state(model: nn.Module, forward: Callable[[], Any]) -> A
             _refuse(f"parameter '{name}'", "forward writes to it; do that between steps instead")
     if other_generators() != generators:
         _refuse("the model", "it draws from Python's or NumPy's generator; use torch.rand or randn")
-    # A cache, a lazy layer or a result kept for inspection soon settles. State goes on changing.
+    # A cache or a lazy layer stops changing after a call or two. Hidden state never does.
     after = _attributes(model)
     for _ in range(2):
         if _changed(before, after):

@@ -147,7 +147,7 @@ def test_it_needs_no_framework_and_gives_the_same_bytes_wherever_the_file_lies(t
 @pytest.mark.parametrize(
     ("ending", "message"),
     [
-        ("[last] y = Atan(z)", r"node 'last' \(Atan\): firmstep does not have this operator"),
+        ("[last] y = Atanh(z)", r"node 'last' \(Atanh\): firmstep does not have this operator"),
         ("y = custom.Relu(z)", r"node 'y' \(Relu\): it belongs to 'custom'"),
         ("y = Relu<slope = 2>(z)", r"\(Relu\): firmstep does not support the attribute slope"),
         ("y = Add(z, x)", r"\(Add\): the shapes \(6, 3\) and \(6, 4\) do not broadcast"),

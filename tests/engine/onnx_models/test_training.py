@@ -128,6 +128,20 @@ def test_a_final_sigmoid_is_applied_once(ending, scale, tmp_path):
     np.testing.assert_allclose(gradient, X.T @ (probabilities - targets) / z.size, 0, 1e-5)
 
 
+def test_a_padded_softmax_is_not_taken_for_probabilities(tmp_path):
+    text = PORTS + "{ z = MatMul(x, w)  p = Softmax(z)  y = Pad(p, pads, five) }"
+    path = write(tmp_path, text, w=(4, 2), pads=np.array([0, 0, 0, 1]), five=np.float32(5))
+    session, y = firmstep.compile(path, (X, Y), loss="cross_entropy").session(), run(path, X)
+    expected = np.logaddexp.reduce(y, 1) - y[range(ROWS), Y]
+    assert session.module.evaluate(X, Y) == pytest.approx(expected.mean())
+
+
+def test_an_einsum_of_three_operands(tmp_path):
+    text = PORTS + '{ y = Einsum<equation = "bi,ij,kj->bk">(x, w, v) }'
+    path = write(tmp_path, text, w=(4, 2), v=(3, 2))
+    assert_fine_tunes(path, (X, Y), tmp_path, loss="cross_entropy", train="*")
+
+
 @pytest.mark.parametrize(("name", "power"), [("mse", 2), ("l1", 1)])
 def test_a_distance_is_that_of_the_models_own_output(name, power, tmp_path):
     loss, _, z = loss_and_gradient(tmp_path, "y = Sigmoid(z)", name, normal(ROWS, 3))

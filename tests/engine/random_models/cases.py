@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from engine.compare import assert_matches_torch
 from engine.plans import Planner, small_scale
 from engine.random_models import onnx_steps, torch_steps
-from engine.random_models.chains import Chain, Draft, Step
+from engine.random_models.chains import Chain, Draft, MixingStep, Step
 
 FRONT_ENDS = {"torch": torch_steps, "onnx": onnx_steps}
 LOSSES = {"mse": F.mse_loss, "l1": F.l1_loss, "cross_entropy": F.cross_entropy}
@@ -63,6 +63,8 @@ class Case:
 
         Otherwise float32 cannot be expected to agree with float64, as on a kink.
         """
+        if (self.draft.x == self.draft.x[0]).all():  # then `predict` may take no input
+            return False
         for rows in (len(self.batch[0]), 3, 1):
             exact = self._gradients(rows, torch.float64, 0)
             if not exact:
@@ -108,9 +110,10 @@ class Case:
             budgets = least, d.randint(least, fastest.plan.nbytes)
             programs = [planner.plan(budget, threads) for budget in budgets]
         assert all(p.plan.nbytes <= budget for p, budget in zip(programs, budgets, strict=True))
-        reference = LOSSES.get(self.loss)
+        reference, any_rows = LOSSES.get(self.loss), not fastest.image.notes["fixed rows"]
+        assert any_rows or any(isinstance(step, MixingStep) for step in d.steps)
         assert_matches_torch(
-            fastest, self.model, self.batch, None, reference, None, True, TOLERANCE
+            fastest, self.model, self.batch, None, reference, None, any_rows, TOLERANCE
         )
         for program in (fastest, *programs):
             for count in (rows, d.randrange(1, rows)):

@@ -37,6 +37,10 @@ class Step(nn.Module):
         return f"{self.code}  # y = {self.earlier} {shapes} {self.onnx}"
 
 
+class MixingStep(Step):
+    """It mixes rows, so a program that has it may take only whole batches."""
+
+
 def _assign(x, index, values):
     x = x.clone()
     x[index] = values

@@ -13,6 +13,7 @@ ACTIVATIONS = {
     "Sigmoid": "x.sigmoid()",
     "Erf": "x.erf()",
     "Sin": "x.sin()",
+    "Atan": "x.atan()",
     "Abs": "x.abs()",
     "Neg": "-x",
     "Identity": "x",
@@ -186,9 +187,10 @@ def product(d):
     tied = "t = MatMul(x, w); u = Tanh(t); v = Transpose(w); z = MatMul(u, v)"
     choices = [
         step("t = MatMul(x, w); z = Add(t, b)", "x @ w + b", w=w, b=b),
-        step(tied, "(x @ w).tanh() @ w.T", w=w),
         step('z = Einsum<equation = "b...i,io->bo...">(x, w)', "(x @ w).movedim(-1, 1)", w=w),
     ]
+    if w.numel() > 1:
+        choices.append(step(tied, "(x @ w).tanh() @ w.T", w=w))
     if d.x.ndim == 2:
         gemm = "v = Transpose(w); z = Gemm<alpha = 0.5, beta = 2.0, transB = 1>(x, v, b)"
         choices.append(step(gemm, "x @ w / 2 + 2 * b", w=w, b=b))

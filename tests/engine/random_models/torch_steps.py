@@ -3,13 +3,14 @@
 from torch import nn
 
 from engine.compare import randomised
-from engine.random_models.chains import INDICES, Step
+from engine.random_models.chains import INDICES, MixingStep, Step
 
 ACTIVATIONS = """x.tanh(); x.sigmoid(); F.gelu(x); F.gelu(x, approximate='tanh'); F.silu(x);
     F.mish(x); F.softplus(x); F.elu(x); F.relu(x); F.relu(x + 0.1, True); F.leaky_relu(x, 0.2);
     F.relu6(x * 3); F.hardswish(x); F.logsigmoid(x); x.clamp(-0.7, 0.9); x.abs(); x.sin() * 2;
     x.erf(); 1 - x; x * x.detach().cos(); (x * x + 0.5).rsqrt(); (x * x + 1).log(); x.tanh() ** 3;
-    (x * x + 0.5) ** 0.7; x.masked_fill(x > 0.3, -1); x / len(x); x.clone().mul_(2).add_(x)"""
+    (x * x + 0.5) ** 0.7; x.masked_fill(x > 0.3, -1); x / len(x); x.clone().mul_(2).add_(x);
+    x.atan(); (x.tanh() * 0.9).acos()"""
 PAIRS = """x + y; y + x; x * y.cos(); x / (2 + y * y); x - 0.5 * y; x.maximum(y + 0.1);
     torch.where(y > 0.1, x, y); x.lerp(y, x.sigmoid()); torch.addcmul(x, y.tanh(), x, value=0.5)"""
 
@@ -91,7 +92,9 @@ def reduction(d):
         x - x.amax({axes}, True); x.max({axis}, {keep}).values; x.min({axis}, {keep}).values;
         x.softmax({axis}); x.log_softmax({axis}); x.logsumexp({d.axes()}, {keep});
         x.cumsum({axis}).sin(); F.normalize(x, dim={axis}, eps=0.5); x - x.mean(0);
-        x.norm({d.randint(1, 3)}, {axis}, {keep}).sin()"""
+        x.norm({d.randint(1, 3)}, {axis}, {keep}).sin(); x.cos().prod({axis}, {keep});
+        x.cos().cumprod({axis}); x.sort(dim={axis}, descending={keep}, stable=True).values;
+        x.topk({d.randint(1, 3)}, {axis}, {keep}).values"""
     return Step(one_of(d, codes))
 
 
@@ -111,7 +114,7 @@ def attention(d):
         f = nn.MultiheadAttention(width, d.divisor(width), batch_first=True)
         return layer(f, f"f(x, y, y, need_weights={d.flip()})[0]")
     codes = f"""(x @ x.mT / {width}).sin(); (x.mT @ x / x.shape[-2]).sin();
-        {attend}(x.tanh(), x.cos(), x, is_causal={d.flip()});
+        torch.cdist(x, x.cos()).sin(); {attend}(x.tanh(), x.cos(), x, is_causal={d.flip()});
         {attend}(x.tanh(), x.cos(), x, x.mT[..., :1, :] > -0.3)"""
     return Step(one_of(d, codes))
 
@@ -162,13 +165,27 @@ def pooling(d):
         return Step("x.unsqueeze(1)")
     rank, sizes, counts = d.x.ndim - 2, d.per_length(1, 4), d.per_length(1, 5)
     window = f"x, {sizes}, {d.per_length(1, 3)}, {[d.randint(0, n // 2) for n in sizes]}"
+    patches = f"x, {sizes}, {d.per_length(1, 2)}, {d.per_length(0, 2)}, {d.per_length(1, 3)}"
     linear = ["linear", "bilinear", "trilinear"][rank - 1]
     codes = f"""F.max_pool{rank}d({window}, {d.per_length(1, 2)}, {d.flip()});
         F.max_pool{rank}d(F.relu(x), 2); F.avg_pool{rank}d({window}, {d.flip()}, {d.flip()});
         F.adaptive_avg_pool{rank}d(x, {counts}); F.adaptive_avg_pool{rank}d(x, 1);
         F.adaptive_max_pool{rank}d(x, {counts}); F.interpolate(x, scale_factor=2);
-        F.interpolate(x, {counts}, mode='{linear}', align_corners={d.flip()})"""
+        F.interpolate(x, {counts}, mode='{linear}', align_corners={d.flip()});
+        F.unfold({patches}) if x.ndim == 4 else x;
+        F.fold(F.unfold({patches}).sin(), x.shape[2:], {patches[3:]}) if x.ndim == 4 else x"""
     return Step(one_of(d, codes))
+
+
+def across_rows(d):
+    codes = """x.softmax(0); x.cumsum(0).sin(); x.sort(dim=0, stable=True).values; x * x[0].cos();
+        x - x[-1]; x.flip(0); x.roll(1, 0); x + x.max(0).values; x + x.topk(1, 0).values;
+        x * x.cos().prod(0); x[i[:, 0] * 0] + x; torch.cat([x, x.cos()])[::2];
+        ((z := x.flatten(1).tanh()) @ z.T / z.shape[1]).softmax(1) @ z;
+        x + (torch.arange(len(x)) / 4).view(-1, *[1] * (x.ndim - 1));
+        x.flatten().cumsum(0).cos().view_as(x) if x.numel() < 300 else x.cos() / x.numel() ** 0.5;
+        x.transpose(0, 1).flatten(0, 1).softmax(0).unflatten(0, (-1, len(x))).transpose(0, 1)"""
+    return MixingStep(one_of(d, codes))
 
 
 def repetition(d):
@@ -177,4 +194,5 @@ def repetition(d):
 
 
 KINDS = [activation, pair, scale, view, copy, lookup, reduction, product, attention, recurrence]
+KINDS += [across_rows, product, scale, activation]
 KINDS += [norm, convolution, pooling, repetition, activation, pair, view, norm, convolution]

@@ -1,7 +1,7 @@
 """Applies a graph that was made for one row to every row of a batch.
 
-Most exports fix the batch at 1, and write that 1 into their Reshapes and constants. Nothing tells
-it from any other 1, so we guess at none. Each value gets a new first axis for the rows instead.
+Most exports fix the batch at 1, and write that 1 into their Reshapes and constants, where it looks
+like any other 1. So every shape is left as it is, and gets a new first axis for the rows.
 """
 
 from collections.abc import Mapping, Sequence

@@ -9,8 +9,7 @@ from onnx import helper
 from ..._base.errors import InvalidArgument
 from ..._base.tensors import Array
 from ..._formats.onnx_file import OnnxFile
-
-_INPUT_DTYPES = ("float32", "int64", "int32", "uint8", "bool")
+from ..trace import INPUT_DTYPES
 
 
 class Port(NamedTuple):
@@ -23,7 +22,7 @@ class Port(NamedTuple):
 class Signature(NamedTuple):
     inputs: list[Port]
     outputs: list[Port]
-    """Those that hold real numbers. A label is passed over, and a ZipMap is looked through."""
+    """Only those that hold real numbers, so no label. A ZipMap's input stands for its output."""
     classes: list[Any] | None
     """What each column of the output stands for, if the model says."""
 
@@ -71,11 +70,11 @@ def _port(value: Any) -> Port:
 
 def _input(value: Any) -> Port:
     port = _port(value)
-    if port.dtype.name not in _INPUT_DTYPES:
+    if port.dtype.name not in INPUT_DTYPES:
         kind = "text, or no tensor" if port.dtype.hasobject else port.dtype.name
         raise InvalidArgument(
             f"the model's input '{port.name}' is {kind}; "
-            f"export it with one of {', '.join(_INPUT_DTYPES)}"
+            f"export it with one of {', '.join(INPUT_DTYPES)}"
         )
     return port
 

@@ -15,7 +15,6 @@ from ..primitives.movement import Assemble, Reduce, Reshape, View, permute, resh
 from ..primitives.statistics import Softmax
 from ..shapes import elements, full
 
-_MOVES = View, Reshape, Assemble
 _ARITHMETIC: dict[Op, Any] = {add: operator.add, multiply: operator.mul, divide: operator.truediv}
 _TINY = 1e-30
 
@@ -83,12 +82,12 @@ def _before_sigmoid(x: Node) -> Node | None:
 
 
 def _logarithm(x: Node) -> Node | None:
-    """Of probabilities, or None if `x` holds none. It stays finite where they round to 0."""
+    """The logarithm of `x` if it holds probabilities. It stays finite where they round to 0."""
     if logits := _before_sigmoid(x):
         return -softplus(-logits)
     if isinstance(x.op, Softmax):
         return log_softmax(x.inputs[0], x.op.axes)
-    if isinstance(x.op, _MOVES):
+    if _only_moves(x.op):
         inner = [found for piece in x.inputs if (found := _logarithm(piece))]
         return Node(x.op, tuple(inner), x.shape) if len(inner) == len(x.inputs) else None
     is_normalised = x.op == divide and not isinstance(x.inputs[1].op, Constant)
@@ -98,14 +97,19 @@ def _logarithm(x: Node) -> Node | None:
     return log(clamp(x, _TINY, None)) if low >= 0 and high <= 1 + 1e-6 else None
 
 
+def _only_moves(op: Op) -> bool:
+    """Unlike padding, it adds no values of its own."""
+    return isinstance(op, View | Reshape) or (isinstance(op, Assemble) and not op.has_gaps)
+
+
 def _bounds(x: Node) -> tuple[float, float]:
-    """Of its values. They show that an ensemble's average, say, is still a probability."""
+    """The least and most that `x` can be. They show that an average, say, is a probability."""
     op, unknown = x.op, (-math.inf, math.inf)
     if isinstance(op, Constant):
         return float(op.values.min()), float(op.values.max())
     if isinstance(op, Softmax) or op == sigmoid or (op == divide and _is_sum_of(*x.inputs)):
         return 0, 1
-    if op not in (*_ARITHMETIC, where) and not isinstance(op, (*_MOVES, Reduce)):
+    if op not in (*_ARITHMETIC, where) and not (_only_moves(op) or isinstance(op, Reduce)):
         return unknown
     parts = []
     for part in x.inputs[1:] if op == where else x.inputs:
@@ -122,7 +126,7 @@ def _bounds(x: Node) -> tuple[float, float]:
 
 
 def _is_sum_of(x: Node, total: Node) -> bool:
-    """As in a softmax that is written out. Either side may have a term that guards against 0."""
+    """Whether `total` is the sum of `x`, as in a softmax. Either may have an epsilon added."""
     if isinstance(total.op, Reduce) and total.op.mode == "sum":
         return total.inputs[0] in (x, *(x.inputs if x.op == add else ()))
     is_guarded = total.op == add or isinstance(total.op, View)

@@ -13,7 +13,6 @@ from ..._base.tensors import Array
 from ..._formats.onnx_file import OnnxFile
 from ..._formats.schema import KEY, Schema
 from ..graph import Input, Node, in_layer
-from ..layers.losses import NAMED_LOSSES
 from ..shapes import full
 from ..simplify import evaluate
 from ..trace import Trace
@@ -37,8 +36,6 @@ class OnnxModel:
         freeze: Sequence[str] = (),
         keywords: Sequence[str] | None = None,
     ) -> None:
-        if loss is not None and loss not in NAMED_LOSSES:
-            raise InvalidArgument(f"loss must be None or one of {NAMED_LOSSES}, not {loss!r}")
         self.file, self._loss = OnnxFile(path), loss
         self._inputs, outputs, classes = signature_of(self.file)
         schema = Schema.parse(self.file.metadata.get(KEY), self.file.path)
@@ -87,7 +84,7 @@ class OnnxModel:
         check_fits(self._inputs, batch[: len(self._inputs)])
 
     def own_loss(self, batch: Sequence[Array], training: bool) -> float:
-        """That of a single row, in NumPy. Only there may a model do what no trace has shown."""
+        """Computed in NumPy, and only for a single row, as larger batches have been traced."""
         if batch[0].shape[:1] != (1,):
             return math.nan
         try:

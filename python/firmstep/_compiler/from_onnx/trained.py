@@ -18,30 +18,27 @@ _WEIGHT_INPUTS = {
     **{f"{kind}Normalization": (1, 2) for kind in ("Batch", "Instance", "Layer", "Group")},
 }
 _PRODUCTS = ("Gemm", "Conv", "ConvTranspose", "MatMul", "Einsum")
-#: A weight is still a weight after these, and a product still wants its bias.
+#: A weight is still a weight after these, and a product may still be followed by its bias.
 _MOVES = ("Identity", "Cast", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten")
 _CUTS = ("Slice", "Split", "Concat", "Expand")
 
 
 def choose_trained(file: OnnxFile, train: Sequence[str] | None, freeze: Sequence[str]) -> list[str]:
-    """A pattern chooses among the weights. Only if it matches none does it reach other tensors,
-    so that "head*" leaves the head's statistics alone."""
+    """The names of the tensors to train.
+
+    A pattern chooses among the weights, so that "head*" leaves the head's statistics alone. Only
+    if it matches no weight does it reach other tensors.
+    """
     names = [n for n, values in file.tensors.items() if values.dtype == np.float32 and values.size]
     if not names:
         raise InvalidArgument(f"{file.path} holds no float32 tensor, and only those are trained")
     chosen = weights = _Finder(file).weights.intersection(names)
     names_first = sorted(names, key=lambda name: name not in weights)  # for an error's example
     if train is not None:
-        if not train:
-            raise InvalidArgument("train= holds no pattern, so nothing would be trained")
-        found = [matching(names_first, [pattern]) for pattern in _listed(train)]
+        found = [matching(names_first, [pattern]) for pattern in train]
         chosen = {name for matches in found for name in matches & weights or matches}
-    chosen = chosen - matching(names_first, _listed(freeze))
+    chosen = chosen - matching(names_first, freeze)
     return [name for name in names if name in chosen]
-
-
-def _listed(patterns: Sequence[str]) -> Sequence[str]:
-    return [patterns] if isinstance(patterns, str) else patterns
 
 
 class _Finder:
@@ -53,7 +50,7 @@ class _Finder:
         self._tensors = file.tensors
         # The tensors that each value merely rearranges. A plain number is never a weight.
         self._stored = {name: {name} for name, values in file.tensors.items() if values.ndim}
-        self._live = {value.name for value in file.model.graph.input} - file.tensors.keys()
+        self._from_inputs = {value.name for value in file.model.graph.input} - file.tensors.keys()
         self._literals: set[str] = set()  # from Constant nodes
         self._products: set[str] = set()  # of a weight, and as yet without a bias
         self._normalised: set[str] = set()  # scaled by a square root of the data
@@ -64,8 +61,8 @@ class _Finder:
                 self._visit(node, node.op_type, list(node.input))
 
     def _visit(self, node: Any, kind: str, inputs: list[str]) -> None:
-        if kind not in ("Shape", "Size") and self._live.intersection(inputs):
-            self._live.update(node.output)
+        if kind not in ("Shape", "Size") and self._from_inputs.intersection(inputs):
+            self._from_inputs.update(node.output)
         if kind in _MOVES + _CUTS:
             moved = inputs if kind == "Concat" else inputs[:1]
             if all(name in self._stored for name in moved):
@@ -85,7 +82,7 @@ class _Finder:
 
     def _normalises(self, kind: str, inputs: list[str]) -> bool:
         if kind in ("Sqrt", "InstanceNormalization"):
-            return inputs[0] in self._live
+            return inputs[0] in self._from_inputs
         passes_on = kind in (*_MOVES, "Mul", "Div", "Reciprocal", "Neg")
         return passes_on and not self._normalised.isdisjoint(inputs)
 

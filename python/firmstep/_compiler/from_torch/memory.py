@@ -20,7 +20,7 @@ Viewer = Callable[[Node], Node]
 
 
 @dataclass(eq=False)
-class _Family:
+class _AutogradGroup:
     """Tensors that autograd treats as one, such as a tensor and its views but not its `.data`."""
 
     bypassed: bool = False  # their memory was written in a way that autograd did not see
@@ -30,29 +30,29 @@ class _Family:
 class Block:
     """A piece of memory, in the shape of the tensor that it was made for.
 
-    It is live if it depends on the batch, on noise, or on something that training changes. If not,
-    torch's values are the truth, and `constant` makes a node of them when one is needed.
+    It is *live* if it depends on the batch, on noise, or on something that training changes.
+    Otherwise it is a constant: torch has computed it, and `constant` makes a node of its values.
     """
 
     node: Node | None = None  # only if it is live
     constant: Callable[[], Node] | None = None
-    name: str | None = None  # in the model
-    lasting: bool = False  # it was there before the pass
+    name: str | None = None  # of a parameter or a buffer
+    predates_pass: bool = False
     written: bool = False
-    owners: _Family = field(default_factory=_Family)  # those whose reads carry its gradient
+    owners: _AutogradGroup = field(default_factory=_AutogradGroup)  # only these pass on a gradient
 
 
 @dataclass(frozen=True)
 class _Alias:
-    """How a tensor sees a block. `viewer` is None where no rule describes that."""
+    """How a tensor sees a block. `viewer` makes its node from the block's, if a rule says how."""
 
     block: Block
-    family: _Family
+    group: _AutogradGroup
     viewer: Viewer | None = lambda node: node
 
 
 class Memory:
-    """Of one pass."""
+    """The tensors of one forward pass."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
@@ -62,7 +62,7 @@ class Memory:
 
     def add_stored(self, name: str, tensor: Tensor, state: Node | None) -> Block:
         self._weights.refuse_stale(tensor, name)
-        block = Block(state, partial(self._weights.frozen, name), name, lasting=True)
+        block = Block(state, partial(self._weights.frozen, name), name, predates_pass=True)
         self._aliases[tensor] = _Alias(block, block.owners)
         return block
 
@@ -81,8 +81,8 @@ class Memory:
         alias = self._alias(source)
         first = alias.viewer
         viewer = cache(lambda node: step(first(node))) if step and first else None
-        family = _Family() if detached else alias.family
-        self._aliases[tensor] = replace(alias, family=family, viewer=viewer)
+        group = _AutogradGroup() if detached else alias.group
+        self._aliases[tensor] = replace(alias, group=group, viewer=viewer)
 
     def block(self, tensor: Tensor) -> Block:
         return self._alias(tensor).block
@@ -91,13 +91,13 @@ class Memory:
         return self.block(tensor).node is not None
 
     def any_is_live(self, tensors: Sequence[Tensor]) -> bool:
-        """It looks at them all, because the first look at a tensor is what finds a stale one."""
+        """It does not stop at the first, since looking a tensor up also refuses a stale one."""
         return sum(map(self.is_live, tensors)) > 0
 
     def requires_grad(self, tensor: Tensor) -> bool:
         alias = self._alias(tensor)
         node = alias.block.node
-        owns = alias.family is alias.block.owners and tensor.is_floating_point()
+        owns = alias.group is alias.block.owners and tensor.is_floating_point()
         return node is not None and owns and self.has_gradient(node)
 
     def has_gradient(self, node: Node) -> bool:
@@ -126,22 +126,22 @@ class Memory:
                 f"it reads the counter '{block.name}', which may only be increased with +=. "
                 f"In a batch norm, {CUMULATIVE_AVERAGE}"
             )
-        if alias.family.bypassed:
+        if alias.group.bypassed:
             raise InvalidArgument(
                 "it uses a tensor that was changed in place under no_grad, or through .data or "
                 ".detach(); x + (new - x).detach() has the new value and the gradient of x"
             )
-        node = _viewer(alias)(self.whole(block))
-        return node if alias.family is block.owners else self.detached(node)
+        node = _viewer(alias)(self.contents(block))
+        return node if alias.group is block.owners else self.detached(node)
 
-    def whole(self, block: Block) -> Node:
+    def contents(self, block: Block) -> Node:
         make = block.constant
         return block.node or make()  # type: ignore[misc]
 
     def prepare_write(self, tensor: Tensor, live: bool) -> None:
         """Comes before torch writes, so that a refusal leaves the model as it was."""
         block = self.block(tensor)
-        if block.lasting and block.name not in self._weights.buffers:
+        if block.predates_pass and block.name not in self._weights.buffers:
             what = f"the parameter '{block.name}'" if block.name else "a tensor that is no buffer"
             raise InvalidArgument(
                 f"it changes {what} in place; "
@@ -150,13 +150,14 @@ class Memory:
         if live:
             if _overlaps_itself(tensor):
                 raise InvalidArgument("it writes to a view that repeats elements; clone it first")
-            block.node = self.whole(block)
+            block.node = self.contents(block)
         block.written = True
 
     def write(self, tensor: Tensor, values: Node) -> None:
+        """A write that autograd does not see, as under no_grad, cuts the block's gradient."""
         alias = self._alias(tensor)
-        block, whole = alias.block, self.whole(alias.block)
-        writers = alias.family if torch.is_grad_enabled() else _Family()
+        block, whole = alias.block, self.contents(alias.block)
+        writers = alias.group if torch.is_grad_enabled() else _AutogradGroup()
         if writers is not block.owners:
             block.owners.bypassed = self.has_gradient(whole)
             whole, block.owners = self.detached(whole), writers
@@ -165,10 +166,10 @@ class Memory:
     def _alias(self, tensor: Tensor) -> _Alias:
         if tensor not in self._aliases:
             if block := self._blocks.get(tensor.untyped_storage()):
-                self._aliases[tensor] = _Alias(block, _Family(), None)
+                self._aliases[tensor] = _Alias(block, _AutogradGroup(), None)
             else:
                 self._weights.refuse_stale(tensor, None)
-                block = Block(lasting=True)
+                block = Block(predates_pass=True)
                 self._aliases[tensor] = _Alias(block, block.owners)
         alias: _Alias = self._aliases[tensor]
         return alias
@@ -184,7 +185,7 @@ def _viewer(alias: _Alias) -> Viewer:
 
 
 def _overlaps_itself(tensor: Tensor) -> bool:
-    """Some axis steps less far than the finer ones reach."""
+    """Whether two of its elements may share memory, as after `expand` or `unfold`."""
     reach = 0
     for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
         if size > 1 and stride <= reach:

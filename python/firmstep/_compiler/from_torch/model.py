@@ -16,15 +16,13 @@ from ..._base.errors import InvalidArgument
 from ..._base.tensors import Array
 from ..._tracing.layers import blaming_a_layer, describe, refusal
 from ..graph import Input, Node, in_layer
-from ..layers.losses import NAMED_LOSSES, check_targets, class_axis
+from ..layers.losses import check_targets, class_axis
 from ..primitives.movement import reshape
-from ..trace import Trace
-from .loan import Loan
+from ..trace import INPUT_DTYPES, Trace
 from .memory import Memory
+from .sandbox import Sandbox
 from .tracer import Tracer, tensors_in
 from .weights import Weights, dtype_name
-
-_INPUT_DTYPES = ("float32", "int64", "int32", "uint8", "bool")
 
 
 @dataclass(frozen=True)
@@ -49,18 +47,14 @@ class TorchModel:
         freeze: Sequence[str] = (),
         keywords: Sequence[str] | None = None,
     ) -> None:
-        if loss is not None and loss not in NAMED_LOSSES:
-            raise InvalidArgument(f"loss must be None or one of {NAMED_LOSSES}, not {loss!r}")
         for path, layer in model.named_modules():
             if isinstance(layer, torch.jit.ScriptModule):
                 cause = "it is TorchScript; give the module that it was made from"
                 raise InvalidArgument(refusal(describe(path, type(layer).__name__), cause))
-        if train is not None and not train:
-            raise InvalidArgument("train= holds no pattern, so nothing would be trained")
-        self._model, self._loss, self._keywords = model, loss, keywords and _listed(keywords)
-        self._weights = Weights(model, _listed(train or ()), _listed(freeze))
+        self._model, self._loss, self._keywords = model, loss, keywords
+        self._weights = Weights(model, train or (), freeze)
         self._root = describe("", type(model).__name__)
-        self._rehearsed = False
+        self._knows_buffers = False
 
     def trace(self, batch: Sequence[Array]) -> Trace:
         weights = self._weights
@@ -68,12 +62,12 @@ class TorchModel:
             Node(Input(number, dtype_name(tensor.dtype)), (), tuple(tensor.shape))
             for number, tensor in enumerate(_tensors(batch))
         )
-        if not self._rehearsed:
-            self._rehearse(batch, inputs)
-        with Loan(self._model, weights, training=True) as loan:
-            training = self._pass(loan, batch, inputs)
-        with Loan(self._model, weights, training=False) as loan:
-            evaluation = self._pass(loan, batch, inputs)
+        if not self._knows_buffers:
+            self._find_updated_buffers(batch, inputs)
+        with Sandbox(self._model, weights, training=True) as sandbox:
+            training = self._pass(sandbox, batch, inputs)
+        with Sandbox(self._model, weights, training=False) as sandbox:
+            evaluation = self._pass(sandbox, batch, inputs)
         if not training.memory.has_gradient(training.loss):
             raise InvalidArgument("the loss depends on no parameter that is trained")
         return Trace(
@@ -89,24 +83,24 @@ class TorchModel:
 
     def own_loss(self, batch: Sequence[Array], training: bool) -> float | None:
         saving_nothing = saved_tensors_hooks(lambda _: None, torch.as_tensor)
-        with Loan(self._model, self._weights, training), torch.enable_grad(), saving_nothing:
+        with Sandbox(self._model, self._weights, training), torch.enable_grad(), saving_nothing:
             try:
                 return self._forward(_tensors(batch))[0].item()
             except Exception:
                 return None
 
-    def _rehearse(self, batch: Sequence[Array], inputs: Sequence[Node]) -> None:
-        """Finds the buffers that training updates, and refuses a model that keeps anything else.
+    def _find_updated_buffers(self, batch: Sequence[Array], inputs: Sequence[Node]) -> None:
+        """It also refuses a model that keeps anything else from one call to the next.
 
-        The second pass follows the first as in real training, and must give the same loss.
+        For that the model runs twice, with its buffers reset, and must give the same loss.
         """
-        with Loan(self._model, self._weights, training=True) as loan:
-            first = self._pass(loan, batch, inputs)
-            loan.start_again(first.memory.is_live)
-            second = self._pass(loan, batch, inputs)
-            remembered = loan.changing_numbers()
+        with Sandbox(self._model, self._weights, training=True) as sandbox:
+            first = self._pass(sandbox, batch, inputs)
+            sandbox.start_again(first.memory.is_live)
+            second = self._pass(sandbox, batch, inputs)
+            remembered = sandbox.changing_numbers()
             if not np.isclose(first.value, second.value, 1e-6, 0, equal_nan=True):
-                remembered = loan.changed_attributes() or ["something"]
+                remembered = sandbox.changed_attributes() or ["something"]
         if remembered:
             cause = (
                 f"it keeps {remembered[0]} from one call to the next, or has a random generator of "
@@ -114,13 +108,13 @@ class TorchModel:
             )
             raise InvalidArgument(refusal(self._root, cause))
         self._weights.updated |= {*first.updates, *second.updates}
-        self._rehearsed = True
+        self._knows_buffers = True
 
-    def _pass(self, loan: Loan, batch: Sequence[Array], inputs: Sequence[Node]) -> _Pass:
+    def _pass(self, sandbox: Sandbox, batch: Sequence[Array], inputs: Sequence[Node]) -> _Pass:
         weights, memory = self._weights, Memory(self._weights)
         states = {name: weights.state(name) for name in weights.changing}
-        lent = weights.parameters | loan.buffers()
-        blocks = {name: memory.add_stored(name, t, states.get(name)) for name, t in lent.items()}
+        stored = weights.parameters | sandbox.buffers()
+        blocks = {name: memory.add_stored(name, t, states.get(name)) for name, t in stored.items()}
         tensors = _tensors(batch)
         for tensor, node in zip(tensors, inputs, strict=True):
             memory.add_new(tensor, node)
@@ -128,11 +122,13 @@ class TorchModel:
         with tracer.watching():
             loss, prediction = self._forward(tensors)
         with blaming_a_layer(self._model), in_layer(self._root):
-            loan.refuse_new_tensors()
+            sandbox.refuse_new_tensors()
             updates = {
-                name: memory.whole(blocks[name]) if tensor is lent[name] else memory.read(tensor)
-                for name, tensor in loan.buffers().items()
-                if (blocks[name].written or tensor is not lent[name] or name in states)
+                name: memory.contents(blocks[name])
+                if tensor is stored[name]
+                else memory.read(tensor)
+                for name, tensor in sandbox.buffers().items()
+                if (blocks[name].written or tensor is not stored[name] or name in states)
                 and name not in tracer.counts
             }
             return _Pass(
@@ -150,10 +146,6 @@ class TorchModel:
         given = batch[:-1] if self._loss else batch
         if not given:
             raise InvalidArgument("the batch needs the model's inputs, and then any targets")
-        if self._keywords and len(self._keywords) not in (len(given), len(batch)):
-            raise InvalidArgument(
-                f"the batch has {len(batch)} arrays for keywords={self._keywords}"
-            )
         named = dict(zip(self._keywords or (), given, strict=False))
         result = self._model(**named) if named else self._model(*given)
         if dataclasses.is_dataclass(result) and not isinstance(result, Mapping):
@@ -190,18 +182,14 @@ def _named_loss(name: str, output: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(logits, target)
 
 
-def _listed(names: Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
 def _tensors(batch: Sequence[Array]) -> list[Tensor]:
     """Row-major copies, because a model may write to its inputs."""
     tensors = []
     for number, array in enumerate(batch):
         dtype = "float32" if array.dtype == np.float64 else array.dtype.name
-        if dtype not in _INPUT_DTYPES:
+        if dtype not in INPUT_DTYPES:
             raise InvalidArgument(
-                f"input {number} is {dtype}; use one of {', '.join(_INPUT_DTYPES)}"
+                f"input {number} is {dtype}; use one of {', '.join(INPUT_DTYPES)}"
             )
         tensors.append(torch.from_numpy(np.array(array, dtype, order="C")))
     return tensors

@@ -12,10 +12,10 @@ from torch import Tag, Tensor
 from ..._base.errors import InvalidArgument
 from ..._tracing.layers import PACKED_SEQUENCE, SHAPE_FROM_DATA, VALUE_FROM_DATA
 from ..graph import Node
-from ..layers.indexing import EXACT
+from ..layers.indexing import INTEGER_LIMIT
 from ..layers.noise import Randomness
 from .operators import elementwise, indexing, movement, networks, noise, reductions
-from .operators.call import Call, Rule, cast, whole
+from .operators.call import Call, Rule, cast, in_range_of
 
 _FILES = (elementwise, indexing, movement, networks, noise, reductions)
 RULES = {
@@ -23,6 +23,7 @@ RULES = {
 }
 """By the operator's name, such as "add", or by one overload's, such as "max.dim"."""
 
+#: These only move whole numbers, so their results need no check that float32 holds them.
 _NO_ARITHMETIC = {*movement.RULES.values(), *indexing.RULES.values()} - indexing.ADDING
 _SHAPE_ONLY = {
     *(f"{value}_like" for value in ("empty", "zeros", "ones", "full")),
@@ -77,7 +78,7 @@ class Operator:
         )
 
     def written(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-        """The arguments whose values it changes. A norm's schema keeps quiet about its own."""
+        """The arguments whose values it changes. A norm's schema omits its running statistics."""
         if self.name in ("batch_norm", "instance_norm"):
             return [tensor for tensor in args[3:5] if args[5] and tensor is not None]
         if self.changes_shape or not self.func._schema.is_mutable:
@@ -94,7 +95,10 @@ class Operator:
         results: Sequence[Tensor],
         randomness: Randomness,
     ) -> Callable[[Callable[[int], Node]], list[Node | None]]:
-        """The translation of one call, given the node for each tensor's id. It keeps no tensor."""
+        """A function that translates this call, given a way to find the node for a tensor's id.
+
+        It holds ids in place of tensors, so that it keeps no activation alive.
+        """
         schema = [argument for argument in self.func._schema.arguments if not argument.kwarg_only]
         given = dict(zip((a.name for a in schema), args, strict=False))
         given = {a.name: given.get(a.name, a.default_value) for a in schema}
@@ -121,7 +125,7 @@ class Operator:
         for option in options.keys() - accepted:
             raise InvalidArgument(f"the option {option}= of {self.name} is not supported")
         on_whole_numbers = self.rule not in _NO_ARITHMETIC and not call.dtype.is_floating_point
-        if on_whole_numbers and any(isinstance(x, int) and abs(x) > EXACT for x in inputs):
+        if on_whole_numbers and any(isinstance(x, int) and abs(x) > INTEGER_LIMIT for x in inputs):
             raise InvalidArgument(f"{self.name} is given a whole number beyond 2^24")
         return self.rule(*inputs, **options, **({"call": call} if "call" in accepted else {}))
 
@@ -131,7 +135,7 @@ class Operator:
                 f"this use of {self.name} is not supported: "
                 f"it would give the shape {node.shape}, where torch gives {shape}"
             )
-        return node if self.rule in _NO_ARITHMETIC else whole(node, dtype)
+        return node if self.rule in _NO_ARITHMETIC else in_range_of(node, dtype)
 
 
 @cache

@@ -30,7 +30,7 @@ from .weights import dtype_name
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """Those in nested tuples, lists and mappings, in order."""
+    """The tensors in nested tuples, lists and mappings, in order."""
     if isinstance(value, Mapping):
         value = [*value.values()]
     if isinstance(value, tuple | list):
@@ -39,7 +39,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 class Tracer(TorchDispatchMode):
-    """Of one pass. `counts` is what it adds to each counter."""
+    """Traces one forward pass. `counts` is what the pass adds to each int64 buffer."""
 
     def __init__(self, model: nn.Module, memory: Memory, counters: Sequence[str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -116,7 +116,7 @@ class Tracer(TorchDispatchMode):
                 memory.read(tensor)  # which may find a more telling cause
             raise InvalidArgument(op.refusal())
 
-        if op.changes_shape and op.name != "detach" and memory.block(args[0]).lasting:
+        if op.changes_shape and op.name != "detach" and memory.block(args[0]).predates_pass:
             raise InvalidArgument(f"it reshapes a stored tensor in place; use {op.name}")
         targets = op.written(args, kwargs)
         for tensor in targets:
@@ -206,11 +206,12 @@ def _alias(a: Tensor, b: Tensor) -> bool:
     return a.untyped_storage() is b.untyped_storage()
 
 
+# Calls that give Python a tensor's values, make a tensor of Python's, or use autograd directly.
 _READERS = {Tensor.tolist, Tensor.numpy, Tensor.apply_, Tensor.__array__, Tensor.__dlpack__}
 _READERS |= {Tensor.__float__, Tensor.__int__, Tensor.__index__}  # as `torch.Tensor([x])` uses
-_BUILDERS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
-_SWITCHES = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
-_DERIVERS = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_GRAD_SETTERS = {Tensor.requires_grad_, Tensor.requires_grad.__set__}  # type: ignore[attr-defined]
+_BACKWARD_CALLS = {torch.autograd.grad, torch.autograd.backward, Tensor.backward}
 
 
 class _PythonCalls(TorchFunctionMode):
@@ -223,13 +224,13 @@ class _PythonCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
             return self._memory.requires_grad(args[0])
-        switches_off = func in _SWITCHES and False in (*args[1:], *(kwargs or {}).values())
+        switches_off = func in _GRAD_SETTERS and False in (*args[1:], *(kwargs or {}).values())
         if switches_off and self._memory.requires_grad(args[0]):
             raise InvalidArgument("it turns requires_grad off inside forward; use .detach()")
-        if func in _DERIVERS:
+        if func in _BACKWARD_CALLS:
             raise InvalidArgument("it takes a gradient inside forward; write the derivative out")
         read = args[:1] if func in _READERS else ()
-        if func in _BUILDERS:
+        if func in _CONSTRUCTORS:
             read = [x for x in (*args, *(kwargs or {}).values()) if not isinstance(x, Tensor)]
         for tensor in filter(self._memory.is_live, tensors_in(read)):
             torch.ops.aten._local_scalar_dense(tensor)  # what `.item()` comes to: it is refused

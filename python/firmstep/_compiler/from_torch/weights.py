@@ -11,7 +11,7 @@ from ..._base.errors import InvalidArgument
 from ..._base.patterns import matching
 from ..._base.tensors import Array
 from ..graph import Constant, Node, State
-from ..layers.indexing import EXACT
+from ..layers.indexing import INTEGER_LIMIT
 from ..primitives.movement import broadcast
 
 
@@ -20,7 +20,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 class Weights:
-    """A model's parameters and buffers, each under its first name. One serves every trace."""
+    """A model's parameters and buffers, each under its first name. All traces share it."""
 
     def __init__(self, model: nn.Module, train: Sequence[str], freeze: Sequence[str]) -> None:
         self.parameters = dict(model.named_parameters())
@@ -47,10 +47,8 @@ class Weights:
         return [name for name in self._ordered if name in self.trained or name in self.updated]
 
     def is_counter(self, name: str) -> bool:
-        return name in self.updated and (self.buffers[name].dtype, self.buffers[name].numel()) == (
-            torch.int64,
-            1,
-        )
+        tensor = self.tensors[name]
+        return name in self.updated and tensor.dtype == torch.int64 and tensor.numel() == 1
 
     def state(self, name: str) -> Node:
         tensor = self.tensors[name]
@@ -80,7 +78,7 @@ class Weights:
         return node if stored == shape else broadcast(node, shape)
 
     def refuse_stale(self, tensor: Tensor, name: str | None) -> None:
-        """For a tensor made before the pass. The graph's copy would not follow a weight."""
+        """Refuses a tensor that was made from a weight before the pass, and would not follow it."""
         what = f"'{name}'" if name else f"a tensor of shape {tuple(tensor.shape)}"
         if tensor.grad_fn is not None and name is None:
             raise InvalidArgument(
@@ -117,7 +115,7 @@ def _as_array(tensor: Tensor) -> Array:
 def _as_float32(tensor: Tensor) -> Array:
     if tensor.is_complex():
         raise InvalidArgument("it uses complex numbers; keep real and imaginary parts apart")
-    if not tensor.is_floating_point() and (tensor.double().abs() > EXACT).any():
+    if not tensor.is_floating_point() and (tensor.double().abs() > INTEGER_LIMIT).any():
         raise InvalidArgument("it uses whole numbers beyond 2^24, which float32 cannot hold")
     return _as_array(tensor.float().contiguous())
 

@@ -59,7 +59,7 @@ def mish(x: Node) -> Node:
     return x * tanh(softplus(x))
 
 
-def _normal_below(x: Node) -> Node:
+def _normal_cdf(x: Node) -> Node:
     return erf(x * math.sqrt(0.5)) * 0.5 + 0.5
 
 
@@ -69,13 +69,13 @@ def _normal_density(x: Node) -> Node:
 
 gelu = Formula(
     "gelu",
-    lambda x: x * _normal_below(x),
-    (lambda g, y, x: g * (x * _normal_density(x) + _normal_below(x)),),
+    lambda x: x * _normal_cdf(x),
+    (lambda g, y, x: g * (x * _normal_density(x) + _normal_cdf(x)),),
 )
 
 
 def _gated_slope(gate: Node, growth: Node) -> Node:
-    """Of x * sigmoid(u), given sigmoid(u) and x times the slope of u."""
+    """The derivative of x * sigmoid(u), where `gate` is sigmoid(u) and `growth` is x * du/dx."""
     return gate * (growth * (1 - gate) + 1)
 
 
@@ -83,6 +83,7 @@ silu = Formula("silu", lambda x: x * sigmoid(x), (lambda g, y, x: g * _gated_slo
 
 
 def _cubic(x: Node, weight: float = 1) -> Node:
+    """The approximate GELU is x * sigmoid(u). This is u or, with a `weight` of 3, x * du/dx."""
     linear = 2 * math.sqrt(2 / math.pi)
     return x * (x * x * (weight * 0.044715 * linear) + linear)
 
@@ -92,6 +93,10 @@ tanh_gelu = Formula(  # (1 + tanh(u)) / 2 is sigmoid(2 u)
     lambda x: x * sigmoid(_cubic(x)),
     (lambda g, y, x: g * _gated_slope(sigmoid(_cubic(x)), _cubic(x, 3)),),
 )
+
+
+GELUS = {"none": gelu, "tanh": tanh_gelu}
+"""By the `approximate` option of torch and ONNX."""
 
 
 def glu(x: Node, axis: int) -> Node:

@@ -4,23 +4,32 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from ..._base.errors import InvalidArgument
-from ..graph import Function, Node, Operand, constant
-from ..primitives.elementwise import absolute, at_most, equal, exp, floor, less, log, sqrt, where
+from ..graph import Function, Node, Operand
+from ..primitives.elementwise import (
+    absolute,
+    at_most,
+    equal,
+    exp,
+    floor,
+    less,
+    log,
+    maximum,
+    sqrt,
+    where,
+)
 from ..primitives.largest import first_maximum
 from ..primitives.movement import count, filled, max_over, permute, reshape, sum_over
-from ..primitives.product import einsum
 from ..primitives.statistics import log_normaliser, variance
-from ..shapes import most, with_ones
-
-_LONGEST_RUNNING_SUM = 2048
+from ..shapes import with_ones
 
 
 @dataclass(frozen=True, repr=False)
 class Formula(Function):
-    """A function written in nodes, whose own derivatives are shorter or safer than its parts'."""
+    """A function that is built from others, but states its own derivatives.
+
+    That is for where deriving them from its parts would be slow, or give NaN at some point.
+    """
 
     def expand(self, node: Node) -> Node:
         result: Node = self.formula(*node.inputs)
@@ -28,17 +37,33 @@ class Formula(Function):
 
 
 square = Formula("square", lambda x: x * x, (lambda g, y, x: g * (x + x),))
-length_from_square = Formula(  # a square root whose gradient at 0 is 0
+safe_sqrt = Formula(  # a square root whose gradient at 0 is 0
     "length", sqrt, (lambda g, y, x: where(equal(y, 0), 0, g / (y + y)),)
 )
 
 
-def negation(x: Operand) -> Node:
+def logical_not(x: Operand) -> Node:
     return equal(x, 0)
 
 
-def truth(x: Operand) -> Node:
-    return negation(negation(x))
+def as_bool(x: Operand) -> Node:
+    return logical_not(logical_not(x))
+
+
+def not_equal(a: Operand, b: Operand) -> Node:
+    return logical_not(equal(a, b))
+
+
+def is_nan(x: Node) -> Node:
+    return not_equal(x, x)
+
+
+def minimum(a: Node, b: Node) -> Node:
+    return -maximum(-a, -b)
+
+
+def ceil(x: Node) -> Node:
+    return -floor(-x)
 
 
 def truncate(x: Node) -> Node:
@@ -50,6 +75,11 @@ def remainder(a: Operand, b: Operand) -> Node:
     return a - floor(a / b) * b
 
 
+def truncated_remainder(a: Node, b: Operand) -> Node:
+    """With the sign of `a`, as C's fmod."""
+    return a - truncate(a / b) * b
+
+
 def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
     """A value that lies on a bound keeps its gradient, and NaN stays."""
     if low is not None:
@@ -58,6 +88,7 @@ def clamp(x: Node, low: Operand | None, high: Operand | None) -> Node:
 
 
 def _power(a: Node, b: Node) -> Node:
+    """A negative base has a real power only if the exponent is whole."""
     sign = where(equal(floor(b), b), 1 - 2 * remainder(b, 2), math.nan)
     return where(equal(b, 0), 1, exp(b * log(absolute(a))) * where(less(a, 0), sign, 1))
 
@@ -73,6 +104,7 @@ _any_power: Formula = Formula(
 
 
 def power(a: Operand, b: Operand) -> Node:
+    """A fixed exponent that is whole, or a half, needs no logarithm."""
     if isinstance(b, Node) or not isinstance(a, Node) or (b % 1 and abs(b) != 0.5):
         return _any_power(a, b)
     if b < 0:
@@ -100,6 +132,10 @@ def mean(x: Node, axes: Sequence[int]) -> Node:
     return sum_over(x, axes) / count(x, axes)
 
 
+def min_over(x: Node, axes: Sequence[int]) -> Node:
+    return -max_over(-x, axes)
+
+
 def corrected_variance(x: Node, axes: Sequence[int], correction: float) -> Node:
     """The sum of squared distances from the mean, over their number less `correction`."""
     if not correction:
@@ -109,7 +145,7 @@ def corrected_variance(x: Node, axes: Sequence[int], correction: float) -> Node:
 
 def norm(x: Node, axes: Sequence[int], order: float) -> Node:
     if order == 2:
-        return length_from_square(sum_over(square(x), axes))
+        return safe_sqrt(sum_over(square(x), axes))
     if order == math.inf:
         return max_over(absolute(x), axes)
     if order < 1:
@@ -123,20 +159,9 @@ def log_sum_exp(x: Node, axes: Sequence[int]) -> Node:
     return peak + rest
 
 
-def largest(x: Node, axis: int) -> tuple[Node, Node]:
+def max_with_index(x: Node, axis: int) -> tuple[Node, Node]:
     """The maximum and its position. Of equal ones the first wins, and takes all the gradient."""
     axis %= x.rank
     last = permute(x, [*(None if a == axis else a for a in range(x.rank)), axis])
     values, places = first_maximum(last, 1)
     return values, reshape(places, with_ones(x.shape, [axis]))
-
-
-def running_sum(x: Node, axis: int) -> Node:
-    """A product with a triangle of ones."""
-    axis %= x.rank
-    size = most(x.shape[axis])
-    if size > _LONGEST_RUNNING_SUM:
-        raise InvalidArgument(f"it takes at most {_LONGEST_RUNNING_SUM} elements, not {size}")
-    triangle = at_most(constant(np.arange(size)[:, None]), constant(np.arange(size)))
-    summed = ["earlier" if a == axis else a for a in range(x.rank)]
-    return einsum(summed, x, ["earlier", axis], triangle, range(x.rank))

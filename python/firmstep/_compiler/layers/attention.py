@@ -12,7 +12,7 @@ from ..primitives.statistics import softmax
 from ..shapes import full, most
 from ..simplify import evaluate
 
-_BLOCK = 128  # queries, whose scores exist together
+_BLOCK = 128  # a long sequence has its scores computed for this many queries at a time
 
 
 def attention(
@@ -24,9 +24,9 @@ def attention(
     causal: bool,
     dropout: Callable[[Node], Node],
 ) -> Node:
-    """Of (..., heads, length, width). A query whose bias is all minus infinity gives zeros.
+    """`q`, `k` and `v` are (..., heads, length, width). A fully masked query gives zeros.
 
-    Where `k` and `v` have fewer heads than `q`, each serves a group of neighbours.
+    Where `k` and `v` have fewer heads than `q`, each serves a group of adjacent heads of `q`.
     """
     if min(q.rank, k.rank) > 2 and 1 < (groups := most(k.shape[-3])) < most(q.shape[-3]):
         q, k, v = (_grouped(x, groups) for x in (q, k, v))
@@ -52,7 +52,7 @@ def attention(
 
 
 def is_causal(allowed: Node) -> bool:
-    """It is a constant that lets each query see just the keys up to its own place."""
+    """Whether this mask is a constant that lets each query see just the keys up to its own."""
     nodes = nodes_of([allowed])
     if allowed.rank < 2 or not all(isinstance(x.op, Constant | View | Reshape) for x in nodes):
         return False

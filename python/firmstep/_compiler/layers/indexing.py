@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._base.tensors import Array
 from ..graph import Constant, Node, constant, scalar_value
-from ..primitives.elementwise import absolute, equal, less, where
+from ..primitives.elementwise import absolute, at_most, equal, less, where
 from ..primitives.indexing import Scatter, index_select, take
 from ..primitives.movement import (
     Assemble,
@@ -22,36 +22,37 @@ from ..primitives.movement import (
 from ..shapes import Shape, full, most
 from .arithmetic import Formula
 
-EXACT = 1 << 24
+INTEGER_LIMIT = 1 << 24
 """Float32 holds every whole number below this."""
 
 
-def known(x: Node) -> Array | None:
+def constant_values(x: Node) -> Array | None:
     """The values of a constant, or of a view of one."""
     if isinstance(x.op, View | Reshape):
-        source = known(x.inputs[0])
+        source = constant_values(x.inputs[0])
         return None if source is None else x.op.evaluate(x, source)
     return x.op.values if isinstance(x.op, Constant) else None
 
 
-def exact(x: Node) -> Node:
-    """The result of arithmetic on whole numbers, in a step that is refused if it may be rounded.
+def checked_integer(x: Node) -> Node:
+    """The whole number `x`. The step is refused if it is so large that float32 may have rounded it.
 
-    A lookup at infinity does the refusing. NaN would not do, because a comparison swallows it.
+    An index out of range is what refuses it. A NaN would not do, as a comparison could hide it.
     """
-    return x + index_select(constant([0]), 0, where(less(absolute(x), EXACT), 0, math.inf))
+    return x + index_select(constant([0]), 0, where(less(absolute(x), INTEGER_LIMIT), 0, math.inf))
 
 
-def positions(size: int, axes_after: int = 0) -> Node:
+def arange(size: int, axes_after: int = 0) -> Node:
+    """0, 1, 2 and so on, along an axis that has `axes_after` more behind it."""
     return constant(np.arange(size).reshape(-1, *[1] * axes_after))
 
 
 def one_hot(labels: Node, classes: int) -> Node:
-    labels = index_select(positions(classes), 0, labels)  # which checks them
-    return equal(permute(labels, [*range(labels.rank), None]), positions(classes))
+    labels = index_select(arange(classes), 0, labels)  # refuses one that is out of range
+    return equal(permute(labels, [*range(labels.rank), None]), arange(classes))
 
 
-_detached_where = Formula(
+_detached_where = Formula(  # x, with no gradient where the mask is true
     "detached where", lambda mask, x: x, (None, lambda g, y, mask, x: where(mask, 0, g))
 )
 
@@ -64,9 +65,9 @@ def embedding(table: Node, indices: Node, untrained_row: int | None) -> Node:
     return _detached_where(is_untrained, rows)
 
 
-def wrapped(index: Node, size: int) -> Node:
+def wrap_negative(index: Node, size: int) -> Node:
     """A negative index counts from the end."""
-    if (values := known(index)) is not None and (values >= 0).all():
+    if (values := constant_values(index)) is not None and (values >= 0).all():
         return index
     return where(less(index, 0), index + size, index)
 
@@ -87,7 +88,10 @@ def scatter_add(shape: Shape, axis: int, index: Node, values: Node) -> Node:
 
 
 def index_arrays(x: Node, indices: Mapping[int, Node]) -> Node:
-    """As NumPy indexes with an array for each of some axes, in rising order."""
+    """As NumPy indexes with an array for each of some axes, in rising order.
+
+    The indices' axes take the place of the indexed ones if those are neighbours, or else lead.
+    """
     axes, rank = list(indices), max(index.rank for index in indices.values())
     others = [axis for axis in range(x.rank) if axis not in indices]
     split = axes[0] if axes[-1] - axes[0] < len(axes) else 0
@@ -101,7 +105,7 @@ def index_arrays(x: Node, indices: Mapping[int, Node]) -> Node:
         if along is not None and x.shape[along] == 1:  # as in x[arange(rows), labels]
             x = permute(x, [{axis: along, along: axis}.get(a, a) for a in range(x.rank)])
         else:
-            lookups[axis] = wrapped(index, most(x.shape[axis]))
+            lookups[axis] = wrap_negative(index, most(x.shape[axis]))
     for axis, index in lookups.items():
         x = take(x, axis, index)
     return permute(x, range(len(axes), x.rank))
@@ -109,7 +113,7 @@ def index_arrays(x: Node, indices: Mapping[int, Node]) -> Node:
 
 def _counts_along(index: Node, size: int) -> int | None:
     """The axis along which a constant index runs from 0 to `size`, if that is all it does."""
-    values = known(index)
+    values = constant_values(index)
     if values is None or size not in values.shape:
         return None
     return values.shape.index(size) if np.array_equal(values.ravel(), range(size)) else None
@@ -121,6 +125,16 @@ def diagonal(x: Node, offset: int) -> Node:
     size = min(rows + min(offset, 0), columns - max(offset, 0))
     flat = reshape(x, (*x.shape[:-2], rows * columns))
     return narrow(flat, -1, offset if offset > 0 else -offset * columns, size, columns + 1)
+
+
+def flip(x: Node, axis: int) -> Node:
+    return narrow(x, axis, most(x.shape[axis]) - 1, most(x.shape[axis]), -1)
+
+
+def triangle(x: Node, offset: int, lower: bool) -> Node:
+    """Of the last two axes, with zeros elsewhere. It includes the diagonal at `offset`."""
+    rows, columns = arange(most(x.shape[-2]), 1) + offset, arange(most(x.shape[-1]))
+    return where(at_most(columns, rows) if lower else at_most(rows, columns), x, 0)
 
 
 def overwrite(whole: Node, part: Node, values: Node) -> Node:
@@ -138,7 +152,7 @@ def overwrite(whole: Node, part: Node, values: Node) -> Node:
 
 
 def _with_piece(whole: Node, view: View, piece: Node) -> Node:
-    """A tensor that is filled piece by piece becomes one assembly."""
+    """If `whole` is being filled piece by piece, all the pieces go into one `Assemble`."""
     earlier, fill = [], scalar_value(whole.inputs[0]) if isinstance(whole.op, View) else None
     if isinstance(whole.op, Assemble):
         earlier, fill = list(zip(whole.op.views, whole.inputs, strict=True)), whole.op.fill

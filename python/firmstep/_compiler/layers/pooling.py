@@ -12,7 +12,7 @@ from ..primitives.indexing import index_select
 from ..primitives.largest import first_maximum
 from ..primitives.movement import pad, permute, reshape, sum_over, windows
 from ..shapes import Ints, full, most
-from .resampling import mix
+from .resampling import weighted_lookup
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def adaptive_average_pool(x: Node, positions: Ints) -> Node:
         return average_pool(x, window, with_margins=False)
     for axis, count in enumerate(positions, x.rank - len(positions)):
         indices, inside = _uneven_windows(most(x.shape[axis]), count)
-        x = mix(x, axis, indices, inside / inside.sum(1, keepdims=True))
+        x = weighted_lookup(x, axis, indices, inside / inside.sum(1, keepdims=True))
     return x
 
 

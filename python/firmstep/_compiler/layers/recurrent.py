@@ -25,7 +25,7 @@ class Cell:
     projection: Node | None = None
 
     def project_input(self, x: Node) -> tuple[Node, ...]:
-        """For all steps at once. It adds both biases, but for that which a GRU's gate scales."""
+        """For all time steps at once. It adds the hidden bias too, except a GRU candidate's."""
         bias = self.hidden_bias + (self.input_bias or 0) if self.hidden_bias else self.input_bias
         if self.kind != "gru":
             return (linear(x, self.input_weight, bias),)
@@ -34,7 +34,7 @@ class Cell:
         return gates, linear(x, _candidate_rows(self.input_weight), own_bias)
 
     def step(self, projected: Sequence[Node], hidden: Hidden) -> Hidden:
-        # Sums are taken whole, and only then cut into gates, so both terms share one gradient.
+        # Adding before cutting into gates lets both terms share one gradient.
         if self.kind == "gru":
             reset, keep = self.gru_gates(projected[0], hidden[0])
             new = tanh(reset * self.gru_candidate(hidden[0]) + projected[1])
@@ -65,7 +65,7 @@ class Cell:
 
 
 def _gate_rows(x: Node) -> Node:
-    """Of a GRU's weight or bias: those of its two gates, which its candidate's follow."""
+    """A GRU's weight or bias has the rows of its two gates first, and then its candidate's."""
     return narrow(x, 0, 0, most(x.shape[0]) // 3 * 2)
 
 

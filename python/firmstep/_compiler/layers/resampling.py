@@ -12,7 +12,7 @@ from ..primitives.movement import broadcast, permute, reshape, select, sum_over
 from ..shapes import most
 
 
-def mix(x: Node, axis: int, indices: Array, weights: Array) -> Node:
+def weighted_lookup(x: Node, axis: int, indices: Array, weights: Array) -> Node:
     """Each element of the result is a weighted sum of those that its row of `indices` names."""
     axis %= x.rank
     shares = constant(weights.T.reshape(*weights.T.shape, *[1] * (x.rank - axis - 1)))
@@ -45,7 +45,7 @@ def interpolate(x: Node, axis: int, sources: Array) -> Node:
     sources = np.clip(sources, 0, last)
     left = np.floor(sources)
     indices = np.stack([left, np.minimum(left + 1, last)], 1)
-    return mix(x, axis, indices, np.stack([1 - (sources - left), sources - left], 1))
+    return weighted_lookup(x, axis, indices, np.stack([1 - (sources - left), sources - left], 1))
 
 
 def pad_from_inside(x: Node, margins: Margins, mode: Literal["reflect", "edge", "wrap"]) -> Node:

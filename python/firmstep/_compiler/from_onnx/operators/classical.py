@@ -5,13 +5,14 @@ from typing import Any
 
 from ...graph import Node, constant
 from ...layers import arithmetic
+from ...layers.support import require
 from ...primitives.elementwise import equal, less, sigmoid, where
 from ...primitives.indexing import index_select
 from ...primitives.movement import max_over, permute, reshape
 from ...primitives.product import linear
 from ...primitives.statistics import softmax
 from ...shapes import elements, most
-from .table import always, operator, require
+from .table import always, operator
 
 _REAL = always("float32")
 
@@ -37,15 +38,16 @@ def _binarizer(x: Node, threshold: float = 0) -> Node:
 @operator("Imputer")
 def _imputer(x: Node, imputed_value_floats: Any, replaced_value_float: float = 0) -> Node:
     is_nan = math.isnan(replaced_value_float)
-    missing = arithmetic.negation(equal(x, x)) if is_nan else equal(x, replaced_value_float)
+    missing = arithmetic.is_nan(x) if is_nan else equal(x, replaced_value_float)
     return where(missing, constant(imputed_value_floats), x)
 
 
 @operator("OneHotEncoder", dtype=_REAL)
 def _one_hot_encoder(x: Node, cats_int64s: Any, zeros: int = 1) -> Node:
     found = equal(permute(x, [*range(x.rank), None]), constant(cats_int64s))
-    unknown = arithmetic.negation(max_over(found, [-1]))
-    return found if zeros else found + index_select(constant([0]), 0, unknown)  # which refuses it
+    unknown = arithmetic.logical_not(max_over(found, [-1]))
+    # Without `zeros`, an unknown category becomes an index out of range, which refuses the step.
+    return found if zeros else found + index_select(constant([0]), 0, unknown)
 
 
 @operator("ArrayFeatureExtractor")

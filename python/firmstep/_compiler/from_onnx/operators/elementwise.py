@@ -9,23 +9,16 @@ import numpy as np
 from onnx import helper
 
 from ...graph import Node, Operand, add, multiply, scalar_value, subtract
-from ...layers import activations
-from ...layers.arithmetic import clamp, negation, power, remainder, truncate, truth
-from ...layers.indexing import exact
+from ...layers import activations, arithmetic, trigonometry
+from ...layers.arithmetic import as_bool, clamp, logical_not, power, remainder, truncate
+from ...layers.indexing import checked_integer
+from ...layers.support import require
 from ...primitives import elementwise as f
-from .table import Call, always, like_input, operator, require
-
-
-def _minimum(a: Node, b: Node) -> Node:
-    return -f.maximum(-a, -b)
+from .table import Call, always, like_input, operator
 
 
 def _selu(x: Node, alpha: float = 1.6732632, gamma: float = 1.050701) -> Node:
     return activations.elu(x, alpha, 1) * gamma
-
-
-def _gelu(x: Node, approximate: str = "none") -> Node:
-    return {"none": activations.gelu, "tanh": activations.tanh_gelu}[approximate](x)
 
 
 def _shrink(x: Node, bias: float = 0, lambd: float = 0.5) -> Node:
@@ -46,7 +39,10 @@ def _is_infinite(x: Node, detect_negative: int = 1, detect_positive: int = 1) ->
 
 _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "Abs": f.absolute,
-    "Ceil": lambda x: -f.floor(-x),
+    "Acos": trigonometry.acos,
+    "Asin": trigonometry.asin,
+    "Atan": trigonometry.atan,
+    "Ceil": arithmetic.ceil,
     "Cos": f.cos,
     "Erf": f.erf,
     "Exp": f.exp,
@@ -55,7 +51,7 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "Log": f.log,
     "Max": lambda *xs: reduce(f.maximum, xs),
     "Mean": lambda *xs: reduce(add, xs) / len(xs),
-    "Min": lambda *xs: reduce(_minimum, xs),
+    "Min": lambda *xs: reduce(arithmetic.minimum, xs),
     "Neg": lambda x: -x,
     "Reciprocal": _reciprocal,
     "Round": f.round_to_even,
@@ -63,11 +59,11 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "Sin": f.sin,
     "Sqrt": f.sqrt,
     "Sum": lambda *xs: reduce(add, xs),
-    "Tan": lambda x: f.sin(x) / f.cos(x),
+    "Tan": trigonometry.tan,
     # Activations
     "Celu": lambda x, alpha=1.0: activations.elu(x, alpha, 1 / alpha),
     "Elu": lambda x, alpha=1.0: activations.elu(x, alpha, 1),
-    "Gelu": _gelu,
+    "Gelu": lambda x, approximate="none": activations.GELUS[approximate](x),
     "HardSigmoid": lambda x, alpha=0.2, beta=0.5: activations.hardtanh(x * alpha + beta, 0, 1),
     "HardSwish": activations.hardswish,
     "LeakyRelu": lambda x, alpha=0.01: activations.leaky_relu(x, alpha),
@@ -82,22 +78,22 @@ _FUNCTIONS: dict[str, Callable[..., Node]] = {
     "Tanh": f.tanh,
     "ThresholdedRelu": lambda x, alpha=1.0: f.where(f.at_most(x, alpha), 0, x),
 }
-_TESTS: dict[str, Callable[..., Node]] = {
+_PREDICATES: dict[str, Callable[..., Node]] = {
     "And": multiply,
     "Equal": f.equal,
     "Greater": lambda a, b: f.less(b, a),
     "GreaterOrEqual": lambda a, b: f.at_most(b, a),
     "IsInf": _is_infinite,
-    "IsNaN": lambda x: negation(f.equal(x, x)),
+    "IsNaN": arithmetic.is_nan,
     "Less": f.less,
     "LessOrEqual": f.at_most,
-    "Not": negation,
+    "Not": logical_not,
     "Or": f.maximum,
-    "Xor": lambda a, b: negation(f.equal(a, b)),
+    "Xor": arithmetic.not_equal,
 }
 for _name, _function in _FUNCTIONS.items():
     operator(_name)(_function)
-for _name, _function in _TESTS.items():
+for _name, _function in _PREDICATES.items():
     operator(_name, dtype=always("bool"))(_function)
 operator("Where", dtype=like_input(1))(f.where)
 
@@ -107,7 +103,7 @@ def _of_type(dtype: np.dtype[Any], x: Node) -> Node:
     if dtype.kind == "f":
         return x
     require(dtype.name in ("int32", "int64"), f"arithmetic in {dtype}")
-    return exact(x)
+    return checked_integer(x)
 
 
 operator("Add")(lambda a, b, call: _of_type(call.dtypes[0], add(a, b)))
@@ -123,7 +119,7 @@ def _divide(a: Node, b: Node, call: Call) -> Node:
 @operator("Mod")
 def _modulo(a: Node, b: Node, call: Call, fmod: int = 0) -> Node:
     require(call.dtypes[0].kind != "f", "the remainder of real numbers")
-    return a - truncate(a / b) * b if fmod else remainder(a, b)
+    return arithmetic.truncated_remainder(a, b) if fmod else remainder(a, b)
 
 
 @operator("Pow")
@@ -148,7 +144,7 @@ def _converted(x: Node, source: np.dtype[Any], target: np.dtype[Any]) -> Node:
     allowed = source.name, "float32", "float64", "int32", "int64", "bool"
     require(target.name in allowed, f"a cast to {target}")
     if target.kind == "b":
-        return x if source.kind == "b" else truth(x)
+        return x if source.kind == "b" else as_bool(x)
     return truncate(x) if target.kind == "i" and source.kind == "f" else x
 
 

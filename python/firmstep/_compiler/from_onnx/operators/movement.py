@@ -9,13 +9,20 @@ import numpy as np
 from ...._base.errors import InvalidArgument
 from ...._base.tensors import Array
 from ...graph import Node, constant
-from ...layers.indexing import gather, index_arrays, known, positions, wrapped
+from ...layers.indexing import (
+    arange,
+    constant_values,
+    gather,
+    index_arrays,
+    triangle,
+    wrap_negative,
+)
 from ...layers.resampling import pad_from_inside, repeat
-from ...primitives.elementwise import at_most, where
+from ...layers.support import require
 from ...primitives.indexing import index_select
 from ...primitives.movement import broadcast, concatenate, narrow, pad, permute, reshape, select
 from ...shapes import broadcast_shapes, elements, full, most
-from .table import Call, axis_of, operator, require
+from .table import Call, axis_of, operator
 
 
 @operator("Shape")
@@ -133,9 +140,9 @@ def _pad(
 
 @operator("Gather")
 def _gather(x: Node, index: Node, axis: int = 0) -> Node:
-    length, fixed = most(x.shape[axis]), known(index)
+    length, fixed = most(x.shape[axis]), constant_values(index)
     if fixed is None:
-        return index_select(x, axis, wrapped(index, length))
+        return index_select(x, axis, wrap_negative(index, length))
     if not (-length <= fixed.min() and fixed.max() < length):
         raise InvalidArgument(f"an index lies outside the axis, whose size is {length}")
     if fixed.ndim == 0:
@@ -145,21 +152,19 @@ def _gather(x: Node, index: Node, axis: int = 0) -> Node:
 
 @operator("GatherElements")
 def _gather_elements(x: Node, index: Node, axis: int = 0) -> Node:
-    return gather(x, axis, wrapped(index, most(x.shape[axis])))
+    return gather(x, axis, wrap_negative(index, most(x.shape[axis])))
 
 
 @operator("GatherND")
 def _gather_nd(x: Node, index: Node, batch_dims: int = 0) -> Node:
-    rows = [positions(most(x.shape[a]), index.rank - 2 - a) for a in range(batch_dims)]
+    rows = [arange(most(x.shape[a]), index.rank - 2 - a) for a in range(batch_dims)]
     parts = [select(index, -1, part) for part in range(most(index.shape[-1]))]
     return index_arrays(x, dict(enumerate(rows + parts)))
 
 
 @operator("Trilu", tensors=1)
 def _triangle(x: Node, k: Any = None, upper: int = 1) -> Node:
-    rows, columns = full(x.shape[-2:])
-    diagonal, column = positions(rows, 1) + np.ravel(k or 0).item(), positions(columns)
-    return where(at_most(diagonal, column) if upper else at_most(column, diagonal), x, 0)
+    return triangle(x, np.ravel(k or 0).item(), lower=not upper)
 
 
 @operator("DepthToSpace")

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...._base.errors import InvalidArgument
-from ...graph import Node, constant
+from ...graph import Node
 from ...layers import norms, pooling
 from ...layers.activations import log_softmax
+from ...layers.einsum import by_equation
 from ...layers.losses import cross_entropy
+from ...layers.support import require
 from ...primitives.convolution import Margins, convolution
 from ...primitives.elementwise import sqrt
 from ...primitives.movement import permute
-from ...primitives.product import einsum, matmul
+from ...primitives.product import matmul
 from ...primitives.statistics import centre, variance
 from ...shapes import Ints, broadcast_shapes, full, most
-from .table import Call, axis_of, operator, require
+from .table import Call, axis_of, operator
 
 _NOT_FOR_INFERENCE = "its training mode; export the model in evaluation mode"
 
@@ -48,22 +50,7 @@ def _gemm(
 
 @operator("Einsum")
 def _einsum(*operands: Node, equation: str) -> Node:
-    given, arrow, result = equation.replace(" ", "").partition("->")
-    require(len(operands) <= 2, "more than two operands")
-    if len(operands) == 1:
-        operands, given = (*operands, constant(1)), given + ","
-    if not arrow:
-        result = "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
-
-    def labels(term: str, spare: int) -> list[Any]:
-        before, dots, after = term.partition("...")
-        return [*before, *(range(-spare, 0) if dots else ()), *after]
-
-    terms = given.split(",")
-    spares = [x.rank - len(t.replace("...", "")) for x, t in zip(operands, terms, strict=True)]
-    a, b = map(labels, terms, spares)
-    require(len(set(a)) == len(a) and len(set(b)) == len(b), "a diagonal")
-    return einsum(a, operands[0], b, operands[1], labels(result, max(spares)))
+    return by_equation(equation, operands)
 
 
 # ---- Sliding windows ----
@@ -196,7 +183,7 @@ def _average_pool(
     return pooling.average_pool(x, window, bool(count_include_pad))
 
 
-# ---- Norms and dropout, which act as the file says: as in inference ----
+# ---- Norms and dropout, which always act as in inference ----
 
 
 @operator("BatchNormalization")

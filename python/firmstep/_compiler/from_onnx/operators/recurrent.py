@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...graph import Node
-from ...layers.indexing import known
+from ...layers.indexing import constant_values
 from ...layers.recurrent import Cell, Hidden
+from ...layers.support import require
 from ...primitives.elementwise import tanh
 from ...primitives.movement import concatenate, filled, narrow, select, stack
 from ...shapes import most
-from .table import operator, require
+from .table import operator
 
 #: Where ONNX keeps each of torch's gates.
 _GATES = {"lstm": (0, 2, 3, 1), "gru": (1, 0, 2), "tanh": (0,), "relu": (0,)}
@@ -61,7 +62,7 @@ def _recurrent(family: str) -> Callable[..., tuple[Node, ...]]:
         require(kind in _GATES and (activations or usual) == usual, f"activations {activations}")
         require(not peepholes and not input_forget, "peepholes or a coupled forget gate")
         if lengths:
-            steps = known(lengths)
+            steps = constant_values(lengths)
             require(steps is not None and (steps == x.shape[time]).all(), "sequences' lengths")
 
         firsts = (first_state, first_cell)[: 1 + (kind == "lstm")]

@@ -7,12 +7,15 @@ import numpy as np
 
 from ...graph import Node
 from ...layers.activations import log_softmax
-from ...layers.arithmetic import largest, log_sum_exp, mean, norm, running_sum, square
+from ...layers.arithmetic import log_sum_exp, max_with_index, mean, min_over, norm, square
+from ...layers.indexing import flip
+from ...layers.scans import cumulative_sum, product_over
+from ...layers.support import require
 from ...primitives.elementwise import log
-from ...primitives.movement import max_over, narrow, permute, sum_over
+from ...primitives.movement import max_over, permute, sum_over
 from ...primitives.statistics import softmax
 from ...shapes import most
-from .table import Call, always, axis_of, operator, require
+from .table import Call, always, axis_of, operator
 
 Reduction = Callable[[Node, Sequence[int]], Node]
 
@@ -23,7 +26,8 @@ _REDUCTIONS: dict[str, Reduction] = {
     "ReduceLogSumExp": log_sum_exp,
     "ReduceMax": max_over,
     "ReduceMean": mean,
-    "ReduceMin": lambda x, axes: -max_over(-x, axes),
+    "ReduceMin": min_over,
+    "ReduceProd": product_over,
     "ReduceSum": sum_over,
     "ReduceSumSquare": lambda x, axes: sum_over(square(x), axes),
 }
@@ -52,17 +56,13 @@ operator("GlobalAveragePool")(lambda x: mean(x, range(2, x.rank)))
 operator("GlobalMaxPool")(lambda x: max_over(x, range(2, x.rank)))
 
 
-def _flipped(x: Node, axis: int) -> Node:
-    return narrow(x, axis, most(x.shape[axis]) - 1, most(x.shape[axis]), -1)
-
-
 @operator("ArgMax", dtype=always("int64"))
 def _argmax(x: Node, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Node:
     axis = axis_of(x.rank, axis)
     if select_last_index:
-        places = most(x.shape[axis]) - 1 - largest(_flipped(x, axis), axis)[1]
+        places = most(x.shape[axis]) - 1 - max_with_index(flip(x, axis), axis)[1]
     else:
-        places = largest(x, axis)[1]
+        places = max_with_index(x, axis)[1]
     return places if keepdims else _without(places, [axis])
 
 
@@ -72,10 +72,10 @@ def _argmin(x: Node, axis: int = 0, keepdims: int = 1, select_last_index: int = 
 
 
 @operator("CumSum", tensors=1)
-def _running_sum(x: Node, axis: Any, exclusive: int = 0, reverse: int = 0) -> Node:
+def _cumulative_sum(x: Node, axis: Any, exclusive: int = 0, reverse: int = 0) -> Node:
     require(not exclusive, "an exclusive sum")
     axis = axis_of(x.rank, np.ravel(axis).item())
-    return _flipped(running_sum(_flipped(x, axis), axis), axis) if reverse else running_sum(x, axis)
+    return flip(cumulative_sum(flip(x, axis), axis), axis) if reverse else cumulative_sum(x, axis)
 
 
 def _softmax_axes(x: Node, axis: int | None, opset: int) -> Sequence[int]:

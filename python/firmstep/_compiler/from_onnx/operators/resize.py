@@ -8,8 +8,9 @@ import numpy as np
 from ...._base.tensors import Array
 from ...graph import Node
 from ...layers.resampling import interpolate, nearest
+from ...layers.support import require
 from ...shapes import most
-from .table import Call, operator, require
+from .table import Call, operator
 
 #: Where the result's elements i lie in the input, given both lengths and the scale.
 _SOURCES: dict[str, Callable[[Array, int, int, float], Array]] = {

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ...._base.errors import InvalidArgument
+from ...layers.support import require
 
 Translation = TypeVar("Translation", bound=Callable[..., Any])
 
@@ -45,7 +46,7 @@ def always(dtype: str) -> DtypeRule:
 class Operator:
     translate: Callable[..., Any]
     tensors: int
-    """So many inputs come as nodes. The rest must be constants, and come as numbers or lists."""
+    """How many inputs come as nodes. The rest must be constants, and come as numbers or lists."""
     dtype: DtypeRule
 
     @cached_property
@@ -71,11 +72,6 @@ def operator(
         return translate
 
     return register
-
-
-def require(condition: object, what: str) -> None:
-    if not condition:
-        raise InvalidArgument(f"firmstep does not support {what}")
 
 
 def axis_of(rank: int, axis: int) -> int:

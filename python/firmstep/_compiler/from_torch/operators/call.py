@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from ...._base.errors import InvalidArgument
 from ...graph import Node, Operand, as_node
-from ...layers.arithmetic import remainder, truncate, truth
-from ...layers.indexing import EXACT, exact
+from ...layers.arithmetic import as_bool, remainder, truncate
+from ...layers.indexing import INTEGER_LIMIT, checked_integer
 from ...layers.noise import Randomness
 from ...shapes import Ints
 
@@ -38,14 +37,14 @@ class Call:
         return float(torch.tensor(value).to(self.dtype))
 
 
-def whole(x: Node, dtype: torch.dtype) -> Node:
-    """The result of arithmetic, as a type holds it. A small integer type wraps around."""
+def in_range_of(x: Node, dtype: torch.dtype) -> Node:
+    """A small integer type wraps around. A large one refuses a step that passes 2^24."""
     if dtype.is_floating_point or dtype == torch.bool:
         return x
     limits = torch.iinfo(dtype)
-    if limits.max > EXACT:
-        return exact(x)
-    return remainder(exact(x - limits.min), 2**limits.bits) + limits.min
+    if limits.max > INTEGER_LIMIT:
+        return checked_integer(x)
+    return remainder(checked_integer(x - limits.min), 2**limits.bits) + limits.min
 
 
 def cast(value: Operand, source: Any, target: torch.dtype) -> Node:
@@ -55,15 +54,10 @@ def cast(value: Operand, source: Any, target: torch.dtype) -> Node:
     if source in (target, torch.bool) or target.is_floating_point:
         return value
     if target == torch.bool:
-        return truth(value)
+        return as_bool(value)
     if source.is_floating_point:
-        return whole(truncate(value), target)
-    return value if target.itemsize >= 4 else whole(value, target)
-
-
-def require(condition: object, what: str) -> None:
-    if not condition:
-        raise InvalidArgument(f"{what} is not supported")
+        return in_range_of(truncate(value), target)
+    return value if target.itemsize >= 4 else in_range_of(value, target)
 
 
 def each(values: Sequence[int], rank: int) -> Ints:

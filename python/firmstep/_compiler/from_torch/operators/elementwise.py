@@ -6,15 +6,16 @@ from typing import Any
 import torch
 
 from ...graph import Node, Operand, as_node, multiply
-from ...layers import activations, arithmetic
-from ...layers.arithmetic import clamp, negation, truncate, truth
+from ...layers import activations, arithmetic, trigonometry
+from ...layers.arithmetic import as_bool, clamp, logical_not, truncate
+from ...layers.support import require
 from ...primitives import elementwise as e
-from .call import Call, Rule, Rules, require
+from .call import Call, Rule, Rules
 
 
 def _add(a: Operand, b: Operand, scale: float = 1, *, alpha: float = 1, call: Call) -> Node:
     total = as_node(a) + (b if scale * alpha == 1 else b * (scale * alpha))
-    return truth(total) if call.dtype == torch.bool else total
+    return as_bool(total) if call.dtype == torch.bool else total
 
 
 def _subtract(a: Operand, b: Operand, scale: float = 1, *, alpha: float = 1) -> Node:
@@ -35,7 +36,7 @@ def _power(a: Operand, b: Operand, *, call: Call) -> Node:
     return arithmetic.power(a, b)
 
 
-def _on_truths(rule: Rule) -> Rule:
+def _on_bools(rule: Rule) -> Rule:
     def bitwise(*inputs: Operand, call: Call) -> Any:
         require(call.dtype == torch.bool, "a bitwise operator on anything but bool")
         return rule(*inputs)
@@ -55,14 +56,6 @@ def _nan_to_num(x: Node, nan: float | None, high: float | None, low: float | Non
     return e.where(e.equal(x, -math.inf), -largest if low is None else low, x)
 
 
-def _gelu(x: Node, *, approximate: str = "none") -> Node:
-    return activations.gelu(x) if approximate == "none" else activations.tanh_gelu(x)
-
-
-def _minimum(a: Node, b: Node) -> Node:
-    return -e.maximum(-a, -b)
-
-
 def _shrink(x: Node, limit: float, by: Operand) -> Node:
     return e.where(e.at_most(e.absolute(x), limit), 0, x - by)
 
@@ -75,7 +68,7 @@ RULES: Rules = {
     "div": _divide,
     "floor_divide": lambda a, b: _divide(a, b, rounding_mode="floor"),
     "remainder": arithmetic.remainder,
-    "fmod": lambda a, b: a - truncate(a / b) * b,
+    "fmod": arithmetic.truncated_remainder,
     "neg": lambda x: -x,
     "reciprocal": lambda x: 1 / x,
     "addcmul": lambda x, a, b, *, value=1: x + a * b * value,
@@ -95,39 +88,43 @@ RULES: Rules = {
     "xlogy": arithmetic.x_log_y,
     "sin": e.sin,
     "cos": e.cos,
-    "tan": lambda x: e.sin(x) / e.cos(x),
+    "tan": trigonometry.tan,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
+    "atan2": trigonometry.atan2,
     "sinh": lambda x: (e.expm1(x) - e.expm1(-x)) * 0.5,
     "cosh": lambda x: (e.exp(x) + e.exp(-x)) * 0.5,
     "erf": e.erf,
     "abs": e.absolute,
     "sign sgn": e.sign,
     "floor": e.floor,
-    "ceil": lambda x: -e.floor(-x),
+    "ceil": arithmetic.ceil,
     "trunc": truncate,
     "round": e.round_to_even,
     "maximum": e.maximum,
-    "minimum": _minimum,
+    "minimum": arithmetic.minimum,
     "clamp": clamp,
     "clamp_min": lambda x, low: clamp(x, low, None),
     "clamp_max": lambda x, high: clamp(x, None, high),
     "nan_to_num": _nan_to_num,
-    # Truths
+    # Comparisons and logic
     "eq": e.equal,
-    "ne": lambda a, b: negation(e.equal(a, b)),
+    "ne": arithmetic.not_equal,
     "lt": e.less,
     "le": e.at_most,
     "gt": lambda a, b: e.less(b, a),
     "ge": lambda a, b: e.at_most(b, a),
-    "isnan": lambda x: negation(e.equal(x, x)),
+    "isnan": arithmetic.is_nan,
     "isinf": lambda x: e.equal(e.absolute(x), math.inf),
-    "logical_not": negation,
-    "logical_and": lambda a, b: truth(a) * truth(b),
-    "logical_or": lambda a, b: negation(negation(a) * negation(b)),
-    "logical_xor": lambda a, b: e.equal(truth(a), negation(b)),
-    "bitwise_not": _on_truths(negation),
-    "bitwise_and": _on_truths(multiply),
-    "bitwise_or": _on_truths(e.maximum),
-    "bitwise_xor": _on_truths(lambda a, b: negation(e.equal(a, b))),
+    "logical_not": logical_not,
+    "logical_and": lambda a, b: as_bool(a) * as_bool(b),
+    "logical_or": lambda a, b: logical_not(logical_not(a) * logical_not(b)),
+    "logical_xor": lambda a, b: e.equal(as_bool(a), logical_not(b)),
+    "bitwise_not": _on_bools(logical_not),
+    "bitwise_and": _on_bools(multiply),
+    "bitwise_or": _on_bools(e.maximum),
+    "bitwise_xor": _on_bools(arithmetic.not_equal),
     # Activations
     "relu": e.relu,
     "tanh": e.tanh,
@@ -143,7 +140,7 @@ RULES: Rules = {
     "celu": lambda x, alpha: activations.elu(x, alpha, 1 / alpha),
     "softplus": activations.softplus,
     "log_sigmoid": lambda x: -activations.softplus(-x),
-    "gelu": _gelu,
+    "gelu": lambda x, *, approximate="none": activations.GELUS[approximate](x),
     "silu": activations.silu,
     "mish": activations.mish,
     "glu": activations.glu,

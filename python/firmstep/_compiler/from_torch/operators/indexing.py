@@ -9,12 +9,21 @@ from ...._base.errors import InvalidArgument
 from ...._tracing.layers import SHAPE_FROM_DATA
 from ...graph import Node, Operand, constant
 from ...layers import indexing
-from ...layers.indexing import EXACT, gather, index_arrays, known, positions, scatter_add, wrapped
+from ...layers.indexing import (
+    INTEGER_LIMIT,
+    arange,
+    constant_values,
+    gather,
+    index_arrays,
+    scatter_add,
+    wrap_negative,
+)
+from ...layers.support import require
 from ...primitives.elementwise import maximum, where
 from ...primitives.indexing import index_select
 from ...primitives.movement import assemble, broadcast, filled, narrow, permute, placed, reshape
 from ...shapes import elements, full, most
-from .call import Call, Rules, require
+from .call import Call, Rules
 
 _MASKS = (torch.bool, torch.uint8)
 
@@ -25,7 +34,7 @@ def _arrays(indices: Sequence[Node | None], call: Call) -> dict[int, Node]:
     for index, dtype in zip(indices, call.dtypes[1], strict=True):
         if index is None or dtype not in _MASKS:
             found.append(index)
-        elif (mask := known(index)) is None:
+        elif (mask := constant_values(index)) is None:
             raise InvalidArgument(f"in indexing with a mask, {SHAPE_FROM_DATA}")
         else:
             found += map(constant, np.nonzero(mask))
@@ -80,12 +89,15 @@ def _index_put(
         return where(mask, x + values if accumulate else values, x)
     arrays = _arrays(indices, call)
     if len(arrays) == 1 and arrays[axis].rank == 1:
-        index = wrapped(arrays[axis], most(x.shape[axis]))
+        index = wrap_negative(arrays[axis], most(x.shape[axis]))
         shape = full((*x.shape[:axis], *index.shape, *x.shape[axis + 1 :]))
         arguments = x, axis, _along(index, axis, shape), broadcast(values, shape)
     else:  # the same indices, in a table of positions, give the place of each value
-        require(elements(x.shape) <= EXACT, "assigning through several indices into 2^24 elements")
-        places = index_arrays(reshape(positions(elements(x.shape)), x.shape), arrays)
+        require(
+            elements(x.shape) <= INTEGER_LIMIT,
+            "assigning through several indices into 2^24 elements",
+        )
+        places = index_arrays(reshape(arange(elements(x.shape)), x.shape), arrays)
         arguments = _flat(x), 0, _flat(places), _flat(broadcast(values, places.shape))
     result = _scatter_add(*arguments) if accumulate else _scatter(*arguments, call=call)
     return reshape(result, x.shape)

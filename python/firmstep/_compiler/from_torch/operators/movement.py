@@ -1,14 +1,15 @@
 """Views, and the operators that copy or rearrange values without computing any."""
 
 import itertools
-import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from ...graph import Node, Operand, as_node
-from ...layers.indexing import diagonal, positions
+from ...layers.indexing import diagonal, flip, triangle
 from ...layers.resampling import pad_from_inside, repeat
-from ...primitives.elementwise import at_most, where
+from ...layers.support import require
+from ...primitives.elementwise import where
 from ...primitives.movement import (
     broadcast,
     concatenate,
@@ -20,8 +21,8 @@ from ...primitives.movement import (
     stack,
     windows,
 )
-from ...shapes import full, most
-from .call import Call, Rules, cast, require
+from ...shapes import elements, full, most
+from .call import Call, Rules, cast
 
 
 def _reshape(x: Node, *_: Any, call: Call) -> Node:
@@ -64,15 +65,9 @@ def _cat(pieces: Sequence[Node], axis: int) -> Node:
     return concatenate(pieces, axis) if pieces[1:] else pieces[0]
 
 
-def _flip(x: Node, axes: Sequence[int]) -> Node:
-    for axis in axes:
-        x = narrow(x, axis, most(x.shape[axis]) - 1, most(x.shape[axis]), -1)
-    return x
-
-
 def _roll(x: Node, shifts: Sequence[int], axes: Sequence[int]) -> Node:
     if not axes:
-        return reshape(_roll(reshape(x, [math.prod(full(x.shape))]), shifts, [0]), x.shape)
+        return reshape(_roll(reshape(x, [elements(x.shape)]), shifts, [0]), x.shape)
     for shift, axis in zip(shifts, axes, strict=True):
         if cut := -shift % most(x.shape[axis]):
             x = concatenate([_slice(x, axis, cut, None, 1), _slice(x, axis, 0, cut, 1)], axis)
@@ -88,7 +83,7 @@ def _repeat(x: Node, counts: Sequence[int]) -> Node:
 
 def _repeat_each(x: Node, times: int, axis: int | None, *, output_size: Any = None) -> Node:
     if axis is None:
-        x, axis = reshape(x, [math.prod(full(x.shape))]), 0
+        x, axis = reshape(x, [elements(x.shape)]), 0
     return repeat(x, axis, times, each=True)
 
 
@@ -121,11 +116,6 @@ def _channel_shuffle(x: Node, groups: int) -> Node:
     return reshape(_transpose(grouped, 1, 2), x.shape)
 
 
-def _triangle(x: Node, offset: int, lower: bool) -> Node:
-    rows, columns = positions(most(x.shape[-2]), 1) + offset, positions(most(x.shape[-1]))
-    return where(at_most(columns, rows) if lower else at_most(rows, columns), x, 0)
-
-
 def _copy(x: Node, source: Operand, *_: Any, call: Call) -> Node:
     return broadcast(cast(source, call.dtypes[1], call.dtype), x.shape)
 
@@ -144,7 +134,7 @@ RULES: Rules = {
     "diagonal": lambda x, offset, a, b: diagonal(_to_the_end(x, a, b), offset),
     "cat": _cat,
     "stack": stack,
-    "flip": _flip,
+    "flip": lambda x, axes: reduce(flip, axes, x),
     "roll": _roll,
     "repeat": _repeat,
     "repeat_interleave.self_int": _repeat_each,
@@ -155,8 +145,8 @@ RULES: Rules = {
     "pixel_shuffle": _pixel_shuffle,
     "pixel_unshuffle": _pixel_unshuffle,
     "channel_shuffle": _channel_shuffle,
-    "tril": lambda x, offset: _triangle(x, offset, lower=True),
-    "triu": lambda x, offset: _triangle(x, offset, lower=False),
+    "tril": lambda x, offset: triangle(x, offset, lower=True),
+    "triu": lambda x, offset: triangle(x, offset, lower=False),
     "copy fill": _copy,
     "zero": lambda x: broadcast(as_node(0), x.shape),
     "where.self": where,

@@ -15,7 +15,7 @@ from ...layers.attention import attention, is_causal
 from ...layers.recurrent import Cell, recurrent
 from ...primitives.convolution import convolution
 from ...primitives.elementwise import where
-from ...primitives.movement import permute, select
+from ...primitives.movement import filled, pad, permute, reshape, select, windows
 from ...shapes import Ints, most
 from .call import Call, Rule, Rules, each
 
@@ -65,6 +65,24 @@ def _average_pool(rank: int, x: Node, *geometry: Any, call: Call) -> Node:
     return pooling.average_pool(x, window, with_margins=geometry[4])
 
 
+def _image_to_patches(x: Node, sizes: Sizes, *geometry: Sizes, call: Call) -> Node:
+    """The result has a column for each patch, as from `F.unfold`."""
+    dilations, padding, strides = geometry
+    seen = windows(pad(x, [(p, p) for p in padding]), (*sizes,), (*strides,), (*dilations,))
+    return reshape(permute(seen, [*range(x.rank - 2), -2, -1, -4, -3]), call.shape)
+
+
+def _patches_to_image(x: Node, _: Sizes, sizes: Sizes, *geometry: Sizes, call: Call) -> Node:
+    """Adds each patch to its place, which is what the gradient of a sliding window does."""
+    dilations, padding, strides = geometry
+    image = pad(filled(call.shape, 0), [(p, p) for p in padding])
+    seen = windows(image, (*sizes,), (*strides,), (*dilations,))
+    patches = reshape(x, (*seen.shape[:-4], *seen.shape[-2:], *seen.shape[-4:-2]))
+    added = seen.op.gradient(seen, 0, permute(patches, [*range(image.rank - 2), -2, -1, -4, -3]))
+    assert added
+    return pad(added, [(-p, -p) for p in padding])
+
+
 def _resize(
     x: Node, shape: Ints, factors: Sequence[float] | None, along: Callable[..., Node], *how: Any
 ) -> Node:
@@ -77,6 +95,7 @@ def _resize(
 
 
 def _nearest(x: Node, axis: int, places: Array, step: Array, shift: float) -> Node:
+    """Where the size stays or doubles, torch's plain mode ignores the scale factor."""
     if not shift and (ratio := len(places) / most(x.shape[axis])) in (1, 2):
         step = np.array(1 / ratio)
     return resampling.nearest(x, axis, (places + shift) * step)
@@ -100,14 +119,14 @@ def _channel_norm(
     bias: Node | None,
     means: Node | None,
     variances: Node | None,
-    live: bool,
+    training: bool,
     momentum: float,
     eps: float,
     _: bool,
 ) -> list[Node]:
     """The result, then the new values of any running statistics."""
     axes = [*[0] * over_batch, *range(2, x.rank)]
-    if means and variances and not live:
+    if means and variances and not training:
         return [norms.frozen_norm(x, means, variances, gain, bias, eps)]
     result = norms.channel_norm(x, axes, gain, bias, eps)
     if means and variances:
@@ -230,6 +249,8 @@ RULES: Rules = {
         pooling.adaptive_max_pool(x, tuple(sizes)),
         None,  # the indices
     ),
+    "im2col": _image_to_patches,
+    "col2im": _patches_to_image,
     "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": (
         lambda x, _, factors, *, call: _resize(x, call.shape, factors, _nearest, 0)
     ),

@@ -1,18 +1,20 @@
-"""Reductions and products."""
+"""Reductions, sorting and products."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...graph import Node
-from ...layers import arithmetic
+from ...layers import arithmetic, scans
 from ...layers.activations import log_softmax
-from ...layers.arithmetic import clamp, largest, length_from_square, mean, negation, norm, truth
+from ...layers.arithmetic import as_bool, clamp, logical_not, max_with_index, mean, norm, safe_sqrt
+from ...layers.einsum import by_equation
+from ...layers.sorting import sort
 from ...primitives.elementwise import detach
 from ...primitives.movement import broadcast, max_over, permute, reshape, sum_over
-from ...primitives.product import einsum, linear, matmul
+from ...primitives.product import linear, matmul
 from ...primitives.statistics import centre, softmax
 from ...shapes import broadcast_shapes, elements
-from .call import Call, Rule, Rules, require
+from .call import Call, Rule, Rules
 
 Axes = Sequence[int] | int | None
 
@@ -31,10 +33,12 @@ def _reduction(reduce: Callable[[Node, Sequence[int]], Node]) -> Rule:
 
 
 def _extreme(sign: int) -> Rule:
+    """The maximum and its index or, with a `sign` of -1, the minimum."""
+
     def rule(x: Node, axis: int | None, keepdim: bool, *, call: Call) -> list[Node]:
         if axis is None or not x.rank:
             x, axis = reshape(x, [elements(x.shape)]), 0
-        values, places = largest(x * sign, axis)
+        values, places = max_with_index(x * sign, axis)
         return [reshape(values * sign, call.shape), reshape(places, call.shape)]
 
     return rule
@@ -44,12 +48,12 @@ def _position(sign: int) -> Rule:
     return lambda x, axis, keepdim, *, call: _extreme(sign)(x, axis, keepdim, call=call)[1]
 
 
-def _spread(root: bool, with_mean: bool) -> Rule:
+def _variance(root: bool, with_mean: bool) -> Rule:
     def rule(
         x: Node, axes: Axes, *, correction: float = 1, keepdim: bool = False, call: Call
     ) -> list[Node]:
-        spread = arithmetic.corrected_variance(x, _axes(x, axes), correction)
-        results = [length_from_square(spread) if root else spread, centre(x, _axes(x, axes))]
+        variance = arithmetic.corrected_variance(x, _axes(x, axes), correction)
+        results = [safe_sqrt(variance) if root else variance, centre(x, _axes(x, axes))]
         return [reshape(result, call.shape) for result in results[: 1 + with_mean]]
 
     return rule
@@ -76,52 +80,41 @@ def _add_product(start: Node, a: Node, b: Node, *, beta: float = 1, alpha: float
     return matmul(a * alpha, b, start * beta if beta else None)
 
 
-def _einsum(equation: str, operands: Sequence[Node], *, path: Any = None) -> Node:
-    """From left to right, two operands at a time."""
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = [_labels(term, x.rank) for term, x in zip(left.split(","), operands, strict=True)]
-    require(all(len({*term}) == len(term) for term in terms), "a label twice in one einsum operand")
-    spread = len({label for term in terms for label in term if isinstance(label, int)})
-    if not arrow:
-        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
-    wanted = _labels(right, len(right.replace("...", "")) + spread)
-    (axes, result), *rest = zip(terms, operands, strict=True)
-    if not rest:
-        summed = [axis for axis, label in enumerate(axes) if label not in wanted]
-        return permute(sum_over(result, summed), [*map(axes.index, wanted)])
-    while rest:
-        (other_axes, other), *rest = rest
-        needed = {*wanted, *(label for term, _ in rest for label in term)}
-        kept = [x for x in dict.fromkeys(axes + other_axes) if x in needed] if rest else wanted
-        axes, result = kept, einsum(axes, result, other_axes, other, kept)
-    return result
+def _sort(x: Node, dim: int = -1, descending: bool = False, *, stable: Any = None) -> Any:
+    return sort(x, dim, descending)
 
 
-def _labels(term: str, rank: int) -> list[Hashable]:
-    """The axes under an ellipsis are numbered from its end, so that they broadcast."""
-    before, dots, after = term.partition("...")
-    return [*before, *range(len(before + after) - rank if dots else 0, 0), *after]
+def _distances(a: Node, b: Node, order: float, _: Any, *, call: Call) -> Node:
+    """Between each row of `a` and each row of `b`."""
+    a = permute(a, [*range(a.rank - 1), None, -1])
+    b = permute(b, [*range(b.rank - 2), None, -2, -1])
+    return reshape(norm(a - b, [-1], order), call.shape)
 
 
 RULES: Rules = {
     "sum": _reduction(sum_over),
     "mean": _reduction(mean),
     "amax max.default": _reduction(max_over),
-    "amin min.default": _reduction(lambda x, axes: -max_over(-x, axes)),
-    "any": _reduction(lambda x, axes: max_over(truth(x), axes)),
-    "all": _reduction(lambda x, axes: negation(max_over(negation(x), axes))),
+    "amin min.default": _reduction(arithmetic.min_over),
+    "any": _reduction(lambda x, axes: max_over(as_bool(x), axes)),
+    "all": _reduction(lambda x, axes: logical_not(max_over(logical_not(x), axes))),
     "logsumexp": _reduction(arithmetic.log_sum_exp),
     "max.dim": _extreme(1),
     "min.dim": _extreme(-1),
     "argmax": _position(1),
     "argmin": _position(-1),
-    "var.correction": _spread(root=False, with_mean=False),
-    "std.correction": _spread(root=True, with_mean=False),
-    "var_mean.correction": _spread(root=False, with_mean=True),
-    "std_mean.correction": _spread(root=True, with_mean=True),
+    "var.correction": _variance(root=False, with_mean=False),
+    "std.correction": _variance(root=True, with_mean=False),
+    "var_mean.correction": _variance(root=False, with_mean=True),
+    "std_mean.correction": _variance(root=True, with_mean=True),
     "linalg_vector_norm norm": _norm,
     "cosine_similarity": _cosine_similarity,
-    "cumsum": arithmetic.running_sum,
+    "cdist": _distances,
+    "prod": _reduction(scans.product_over),
+    "cumsum": scans.cumulative_sum,
+    "cumprod": scans.cumulative_product,
+    "sort": _sort,
+    "topk": lambda x, count, axis, largest, _: sort(x, axis, largest, count),
     "softmax _softmax": lambda x, axis, *_: softmax(x, _axes(x, axis)),
     "log_softmax _log_softmax": lambda x, axis, *_: log_softmax(x, _axes(x, axis)),
     "linear": lambda x, weight, bias: (
@@ -130,7 +123,7 @@ RULES: Rules = {
     "matmul mm bmm mv dot vdot": matmul,
     "addmm addmv baddbmm": _add_product,
     "bilinear": lambda a, b, weight, bias: (
-        _einsum("...i,oij,...j->...o", [a, weight, b]) + (bias or 0)
+        by_equation("...i,oij,...j->...o", [a, weight, b]) + (bias or 0)
     ),
-    "einsum": _einsum,
+    "einsum": lambda equation, operands, *, path=None: by_equation(equation, operands),
 }

@@ -1,4 +1,4 @@
-"""Lends a model for running, and gives it back as it was."""
+"""Runs a model and then undoes whatever that changed."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from .weights import Weights
 _SEED = 0x5EED  # any will do, if it is not one that a model would choose itself
 
 
-class Loan(ExitStack):
+class Sandbox(ExitStack):
     """Within it, the model has copies of its buffers, and the trained weights require gradients.
 
     Afterwards its attributes, its modes and the random generators are put back.
@@ -27,7 +27,7 @@ class Loan(ExitStack):
         self._layers = dict(model.named_modules())
         self._model, self._weights, self._training = model, weights, training
 
-    def __enter__(self) -> "Loan":
+    def __enter__(self) -> "Sandbox":
         self.enter_context(torch.inference_mode(False))
         self.enter_context(torch.random.fork_rng(devices=[]))
         self.callback(random.setstate, random.getstate())
@@ -44,7 +44,7 @@ class Loan(ExitStack):
             for container in (vars(layer), *vars(layer).values()):
                 if isinstance(container, dict | list | set):
                     self.callback(_refill, container, _contents(container))
-            layer.training &= self._training  # with no call of eval(), which may merge weights
+            layer.training &= self._training  # not by eval(), which may merge LoRA weights
         names = {id(buffer): name for name, buffer in self._weights.buffers.items()}
         self._buffers = [
             (layer, key, names[id(buffer)])
@@ -57,7 +57,7 @@ class Loan(ExitStack):
         return self
 
     def buffers(self) -> dict[str, Tensor]:
-        """Those that the model has now. It may have assigned others in place of the copies."""
+        """The buffers as they are now. The model may have assigned new tensors to them."""
         return {name: getattr(layer, key) for layer, key, name in self._buffers}
 
     def refuse_new_tensors(self) -> None:
@@ -70,7 +70,7 @@ class Loan(ExitStack):
                 raise InvalidArgument(f"it changes the shape or the type of the buffer '{name}'")
 
     def start_again(self, is_live: Callable[[Tensor], bool]) -> None:
-        """Live tensors that the model has kept become NaN, so that any use of them will show."""
+        """Prepares a second pass. Results that the model has kept become NaN, to show any use."""
 
         def spoil(tensor: Tensor) -> Tensor:
             if isinstance(tensor, nn.Parameter) or not is_live(tensor):
