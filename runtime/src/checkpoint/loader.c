@@ -21,7 +21,7 @@ static FSTEP_NOINLINE fstep_status load_settings(fstep_loader *load, fstep_group
         hyper->lr = initial_lr;
     }
     fstep_error cause;
-    if (fstep_check_hyper(algorithm, hyper, &cause) != FSTEP_OK ||
+    if (fstep_check_ranges(algorithm, hyper, &cause) != FSTEP_OK ||
         fstep_check_range(&cause, FSTEP_BAD_RATE, "lr", record->lr) != FSTEP_OK) {
         return fstep_fail(load->error, FSTEP_BAD_SETTING, cause.subject);
     }

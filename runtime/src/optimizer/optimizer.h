@@ -72,9 +72,9 @@ struct fstep_optimizer {
     fstep_group *groups, **groups_end;
     fstep_slot *slots, **slots_end;
     fstep_slot *roots[FSTEP_TREES];
-    unsigned slot_count : 30;
-    bool torn_weights : 1, torn_state : 1; /* a load failed while it was writing them */
-    fstep_extent sums;                     /* the part of the arena that is lent to the caller */
+    uint32_t slot_count;
+    bool torn_weights, torn_state; /* a load failed while it was writing them */
+    fstep_extent sums;             /* the part of the arena that is lent to the caller */
     /* A pointer, so that a program without threads links no code for them. */
     void (*run_in_parallel)(const fstep_optimizer *optimizer, fstep_pass *pass, fstep_tally *total);
     fstep_threads threads;

@@ -83,10 +83,8 @@ static void advance_groups(fstep_optimizer *optimizer) {
 
 fstep_status fstep_step(fstep_optimizer *optimizer, const fstep_tensor *gradients, size_t count,
                         fstep_report *report, fstep_error *error) {
-    fstep_report unwanted;
-    report = report ? report : &unwanted;
     FSTEP_TRY(fstep_prepare(optimizer, gradients, count, report, error));
-    const fstep_status status = update(optimizer, report->clip_factor, error);
+    const fstep_status status = update(optimizer, optimizer->pending.clip_factor, error);
     if (status == FSTEP_OK) {
         advance_groups(optimizer);
     }

@@ -52,11 +52,11 @@ fstep_status fstep_check_values(fstep_optimizer *optimizer, fstep_report *report
                                 fstep_error *error) {
     fstep_tally *tally = &optimizer->pending.tally;
     fstep_run_pass(optimizer, fstep_measure, tally);
+    const double norm = norm_of(tally->sum_of_squares);
+    const float clip_factor = clip_factor_for(optimizer->config.max_grad_norm, norm);
+    optimizer->pending.clip_factor = clip_factor;
     if (report) {
-        report->sum_of_squares = tally->sum_of_squares;
-        report->safe_factor = tally->safe_factor;
-        report->grad_norm = norm_of(tally->sum_of_squares);
-        report->clip_factor = clip_factor_for(optimizer->config.max_grad_norm, report->grad_norm);
+        *report = (fstep_report){tally->sum_of_squares, norm, clip_factor, tally->safe_factor};
     }
     if (tally->safe_factor < 0) {
         return fstep_fail(error, FSTEP_NONFINITE_GRADIENT, fstep_slot_name(tally->culprit));
