@@ -7,12 +7,6 @@ RUN := PATH="$(CURDIR)/$(BIN):$$PATH"
 CORE := $(shell find runtime/include runtime/src runtime/host -type f) cffi_build.py pyproject.toml
 C_FILES = $(shell git ls-files '*.c' '*.h' '*.inc' '*.cpp' '*.hpp')
 
-BENCHMARKS := numpy_step c_api everything_else small_state
-BENCHMARKS += torch_step torch_state torch_training
-BENCHMARKS += executorch_step session_overhead command_line
-BENCHMARKS += checkpoint
-BENCHMARKS += engine_step engine_budget language_model
-
 .PHONY: demo test test-all test-ort lint bench firmware clean
 
 demo: .venv/core
@@ -55,8 +49,9 @@ lint: .venv/core .venv/frameworks
 
 bench: .venv/core .venv/frameworks .venv-ort/ready
 	$(PIP) --editable '.[bench]'
-	for name in $(BENCHMARKS); do $(RUN) python benchmarks/$$name.py || exit; done
-	.venv-ort/bin/python benchmarks/ort_step.py
+	for name in engine_step engine_budget language_model optimizers overheads; do \
+	    $(RUN) python benchmarks/$$name.py || exit; \
+	done
 
 firmware: .venv/frameworks
 	$(MAKE) -C examples/firmware PYTHON="$(CURDIR)/$(BIN)/python"

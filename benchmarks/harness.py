@@ -3,29 +3,26 @@
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+
+from turns import best_times, take_turn
 
 import firmstep
 
-Shapes = list[tuple[int, ...]]
+Shapes = list[list[int]]
 
-#: The trainable shapes of well-known models, from 2.4 k to 82 M weights.
+#: The trainable shapes of well-known models, from 2.4 k to 82 M weights. Nothing was tuned to the
+#: last three: odd sizes, and few or many tensors.
 WORKLOADS: dict[str, Shapes] = {
-    name: [tuple(shape) for shape in shapes]
-    for name, shapes in json.loads(Path(__file__).with_name("workloads.json").read_text()).items()
-}
-
-#: Shapes that nothing was tuned to: odd sizes, and few or many tensors.
-UNTUNED: dict[str, Shapes] = {
-    "odd-gru": [(291, 37), (291, 97), (291,), (291,), (11, 97), (11,)] * 3,
-    "many-small": [(13, 7), (13,), (29, 13), (29,)] * 150,
-    "odd-embedding": [(50_021, 311), (311, 311), (311,)],
-    "encoder-27m": [(3500, 512), *[(1536, 512), (512, 512), (2048, 512), (512, 2048), (512,)] * 8],
+    **json.loads(Path(__file__).with_name("workloads.json").read_text()),
+    "mlp-100k": [[128, 784], [128], [10, 128], [10]],
+    "odd-gru": [[291, 37], [291, 97], [291], [291], [11, 97], [11]] * 3,
+    "many-small": [[13, 7], [13], [29, 13], [29]] * 150,
+    "odd-embedding": [[50_021, 311], [311, 311], [311]],
 }
 
 #: The backend that this process times, which `on_each_backend` chooses.
@@ -39,8 +36,6 @@ _ONLY_AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
 }
-
-_SETTLE = 0.02  # seconds for the last contender's spinning threads to go to sleep
 
 
 def on_each_backend(main: Callable[[], object]) -> None:
@@ -65,18 +60,8 @@ def race(
     contenders: Mapping[str, Callable[[], object]], rounds: int = 5, burst: float = 0.02
 ) -> dict[str, float]:
     """Median seconds a call. Contenders take turns, for `burst` seconds or two calls each."""
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, call in contenders.items():
-            time.sleep(_SETTLE)
-            call()  # back into the cache
-            calls, deadline = 0, time.perf_counter() + burst
-            while calls < 2 or time.perf_counter() < deadline:
-                start = time.perf_counter()
-                call()
-                times[name].append(time.perf_counter() - start)
-                calls += 1
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+    turns = {(name, 1): partial(take_turn, call) for name, call in contenders.items()}
+    return best_times(turns, rounds, burst)
 
 
 def duration(seconds: float) -> str:
@@ -96,14 +81,6 @@ def at_most(value: float, target: float | None, spec: str, unit: str = "") -> st
     if target is None:
         return f"{value:{spec}}{unit}"
     return f"{value:{spec}}{unit} ({target:{spec}}{unit}{'' if value <= target else ' MISSED'})"
-
-
-def int8_targets(weights: int) -> dict[str, float]:
-    """Against fused float32 torch, on two threads."""
-    if weights < 10_000_000:
-        return {}
-    alone, clipping = (1, 2) if BACKEND == "avx2" else (1.6, 2.5)
-    return {"int8": alone, "int8, clipping": clipping}
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

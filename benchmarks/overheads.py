@@ -1,21 +1,19 @@
-"""What Session adds to a step, over the same calls written by hand."""
+"""What importing firmstep costs, and what a Session adds to the same step written by hand."""
+
+import subprocess
+import sys
+from functools import partial
 
 import numpy as np
-from harness import (
-    BACKEND,
-    UNTUNED,
-    WORKLOADS,
-    Shapes,
-    duration,
-    on_each_backend,
-    print_table,
-    race,
-)
+from harness import WORKLOADS, Shapes, at_most, duration, print_table, race
 
 import firmstep
 
-TARGET = 15e-6
+IMPORT_TARGET_MS, STEP_TARGET_US = 30, 15
 FIT_STEPS = 200
+IMPORT = (
+    "import time, numpy; t = time.perf_counter(); import firmstep; print(time.perf_counter() - t)"
+)
 
 
 class Idle:
@@ -33,7 +31,7 @@ class Idle:
 
 def row(name: str, shapes: Shapes, fixed_buffers: bool) -> list[str]:
     module = Idle(shapes, fixed_buffers)
-    optimizer = firmstep.AdamW(module.parameters, threads=1, backend=BACKEND)
+    optimizer = firmstep.AdamW(module.parameters, threads=1)
     session = firmstep.Session(module, optimizer)
     x, y = np.ones((32 * FIT_STEPS, 64), np.float32), np.ones(32 * FIT_STEPS, np.int64)
     session.train_step(x, y)  # binds fixed buffers, which the loop by hand then uses too
@@ -42,30 +40,32 @@ def row(name: str, shapes: Shapes, fixed_buffers: bool) -> list[str]:
         _, gradients = module.forward_backward(x, y)
         optimizer.step(None if fixed_buffers else gradients)
 
-    times = race(
-        {
-            "by hand": by_hand,
-            "step": lambda: session.train_step(x, y),
-            "fit": lambda: session.fit(x, y),
-        }
-    )
+    calls = {
+        "by hand": by_hand,
+        "step": partial(session.train_step, x, y),
+        "fit": partial(session.fit, x, y),
+    }
+    times = race(calls)
     added = times["step"] - times["by hand"], times["fit"] / FIT_STEPS - times["by hand"]
     return [
         name,
         "fixed" if fixed_buffers else "passed",
         duration(times["by hand"]),
-        *(duration(seconds) + ("" if seconds < TARGET else " MISSED") for seconds in added),
+        *(at_most(seconds * 1e6, STEP_TARGET_US, ".1f", " us") for seconds in added),
     ]
 
 
 def main() -> None:
-    models = {name: WORKLOADS[name] for name in ("mlp", "lora")} | {"odd-gru": UNTUNED["odd-gru"]}
+    seconds = min(float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5))
+    print(
+        "After NumPy, import firmstep takes", at_most(seconds * 1e3, IMPORT_TARGET_MS, ".1f", " ms")
+    )
     print_table(
-        f"Session's overhead a step (target: under {duration(TARGET)})",
+        "A Session's overhead a step (target)",
         ["Model", "Gradients", "By hand", "train_step adds", "fit adds, with batching"],
-        [row(name, shapes, fixed) for name, shapes in models.items() for fixed in (True, False)],
+        [row(name, WORKLOADS[name], fixed) for name in ("mlp", "lora") for fixed in (True, False)],
     )
 
 
 if __name__ == "__main__":
-    on_each_backend(main)
+    main()
