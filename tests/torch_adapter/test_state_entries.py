@@ -11,7 +11,7 @@ import torch.multiprocessing
 from torch.distributed.checkpoint import state_dict as distributed
 
 import firmstep
-from firmstep.torch import SGD, AdamW
+from firmstep.torch import SGD, AdamW, _views
 from support.optimizers import run_python
 from torch_adapter.twins import (
     KINDS,
@@ -49,6 +49,36 @@ def test_one_tensor_that_is_moved_stays_the_state(move, key):
     for tensor in held:
         tensor.mul_(2)
     twins.train()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("transpose", [torch.Tensor.t_, lambda t: setattr(t, "data", t.data.T)])
+def test_a_moment_that_is_transposed_in_place_stays_the_state(transpose, mode):
+    twins = Twins(shapes=[(4, 4)])
+    twins.train()
+    held = [opt.state[params_of(opt)[0]]["exp_avg"] for opt in twins]
+    for edit in (transpose, torch.Tensor.neg_):
+        for tensor in held:
+            edit(tensor)
+        with mode():
+            twins.train()
+        assert_close(*held)
+
+
+def test_a_moment_that_is_given_another_shape_in_place_is_refused():
+    train(opt := AdamW(parameters()), range(2))
+    opt.state[params_of(opt)[0]]["exp_avg"].t_()
+    with pytest.raises(firmstep.InvalidArgument, match=r"exp_avg .* has the shape \(7, 5\)"):
+        opt.step()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_state_that_nobody_edits_is_not_read_again(mode, monkeypatch):
+    with mode():
+        train(opt := AdamW(parameters()), range(2))
+        monkeypatch.setattr(_views.Views, "read", None)
+        train(opt, range(2))
+    assert opt.state[params_of(opt)[0]]["step"] == 4
 
 
 def test_held_tensors_follow_the_state_to_a_new_arena():

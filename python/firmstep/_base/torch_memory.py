@@ -43,13 +43,16 @@ def check_memory(tensor: Any) -> None:
         raise BufferError("its memory may not hold its values; pass a plain tensor")
     if _is_lazy(tensor):
         raise BufferError("torch negates or zeroes it lazily; pass a clone()")
-    if tensor.layout == torch.strided and tensor.numel():
+    if tensor.layout != torch.strided or not (span := tensor.numel()):
+        return
+    if not tensor.is_contiguous():
         axes = zip(tensor.shape, tensor.stride(), strict=True)
-        last = tensor.storage_offset() + sum((size - 1) * stride for size, stride in axes)
-        if (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
-            raise BufferError("its storage has been freed or shrunk")
-        if tensor.is_cpu and tensor.data_ptr() == tensor.storage_offset() * tensor.element_size():
-            raise BufferError("it has no memory, as inside a function transform")
+        span = 1 + sum((size - 1) * stride for size, stride in axes)
+    offset, itemsize = tensor.storage_offset(), tensor.element_size()
+    if (offset + span) * itemsize > tensor.untyped_storage().nbytes():
+        raise BufferError("its storage has been freed or shrunk")
+    if tensor.is_cpu and tensor.data_ptr() == offset * itemsize:
+        raise BufferError("it has no memory, as inside a function transform")
 
 
 def is_left_behind(array: Any) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .._base.errors import InvalidArgument
-from .._base.tensors import Array, Tensors, TensorTable, named, shape_of
+from .._base.tensors import Array, Tensors, TensorTable, as_parameter, named
 from .._base.torch_memory import Watch, watch_all
 from .._settings import Algorithm, make_hyper
 from ..lowlevel import ffi
@@ -56,7 +56,7 @@ class GroupSpecs:
             pairs = named(group["params"], "parameter", first_index + len(names))
             names += [name for name, _ in pairs]
             self.tensors += [convert(tensor, name) for name, tensor in pairs]
-            if convert is not shape_of:
+            if convert is as_parameter:
                 self.watched |= watch_all(pairs)
             own = {key: value for key, value in group.items() if key != "params"}
             hyper = make_hyper(algorithm, own, self.defaults)

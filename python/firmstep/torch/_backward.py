@@ -2,7 +2,7 @@
 
 The rule: a weight is updated early only if no other tensor has its memory, and the graph has none
 of the user's code left to run. Otherwise it waits. Most hooks do not show in the graph, so an
-updated weight is also locked until backward ends, and reading it is an error.
+updated weight is also locked until backward ends, and reading it or its `.grad` is an error.
 """
 
 from collections import Counter
@@ -20,9 +20,17 @@ from torch.nn import Parameter
 
 from .._base.errors import InvalidState
 from ._core import Slot
-from ._internals import as_plain_tensors, hooks_of, saved_by, storage_users
+from ._internals import (
+    as_plain_tensors,
+    has_post_accumulate_hooks,
+    hooks_of,
+    saved_by,
+    storage_users,
+)
 
 Node = Any
+
+_GET_GRAD = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
 def step_during_backward(
@@ -39,7 +47,7 @@ def step_during_backward(
 
     def step(index: int) -> None:
         parameter = slots[index].parameter
-        if (gradient := parameter.grad) is not None:
+        if not isinstance(parameter, _Locked) and (gradient := parameter.grad) is not None:
             parameter.grad = None
             update(index, gradient)
             cleanup.callback(setattr, parameter, "__class__", type(parameter))
@@ -93,9 +101,12 @@ def _graph_of(loss: Tensor) -> dict[Node, list[Node]]:
 
 
 def _unknown_readers(nodes: dict[Node, Any], slots: list[Slot], user_code: bool) -> set[Node]:
-    """The nodes that may read any weight: custom functions, hooks on `.grad`, and checkpoints or
-    other hooks on saved tensors. Also those that borrow a weight's memory from NumPy, which torch
-    does not count as an alias."""
+    """The nodes that may read any weight, and so make every update wait until they have run.
+
+    With `user_code`, they include custom functions, hooks that follow the storing of a `.grad`, and
+    checkpoints or other hooks on saved tensors. They always include those that have saved a
+    weight's memory by way of NumPy, which torch does not count as an alias.
+    """
     starts = np.array([slot.parameter.data_ptr() for slot in slots])
     ends = starts + [slot.parameter.nbytes for slot in slots]
 
@@ -121,9 +132,7 @@ def _has_late_hooks(node: Node) -> bool:
     """Whether the node stores a gradient in `.grad`, and then runs hooks."""
     if not hasattr(node, "variable"):
         return False
-    return any(
-        map(hooks_of, (node.register_hook, node.variable.register_post_accumulate_grad_hook))
-    )
+    return has_post_accumulate_hooks(node.variable) or bool(hooks_of(node.register_hook))
 
 
 class _Locked(Parameter):
@@ -133,14 +142,16 @@ class _Locked(Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in ("__get__", "size", "dim", "numel"):
+        # The gradient has been freed, and a hook would take None for "no gradient".
+        if func.__name__ in ("__get__", "size", "dim", "numel") and func != _GET_GRAD:
             answer = as_plain_tensors(partial(func, *args, **(kwargs or {})))
             if not isinstance(answer, Tensor):
                 return answer
         raise InvalidState(
-            f"backward used parameter {cls.label!r} after its update, in a hook or checkpoint that "
-            "backward_and_step_per_tensor could not foresee; use loss.backward() and step(), or if "
-            "a checkpoint shares this weight with other code, give it use_reentrant=False"
+            f"backward used the values or the .grad of parameter {cls.label!r} after its update, "
+            "in a hook or checkpoint that backward_and_step_per_tensor could not foresee; use "
+            "loss.backward() and step(), or if a checkpoint shares this weight with other code, "
+            "give it use_reentrant=False"
         )
 
 

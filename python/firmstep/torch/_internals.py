@@ -34,6 +34,10 @@ def has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(own or _GLOBAL_PRE_HOOKS or _GLOBAL_POST_HOOKS)
 
 
+def has_post_accumulate_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
+
+
 def as_plain_tensors(function: Callable[[], Any]) -> Any:
     """Calls the function with no subclass's `__torch_function__` in force."""
     return torch.nn.Parameter.__torch_function__(function, (), (), {})  # type: ignore[no-untyped-call]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ._core import Core, Slot
-from ._internals import dict_version, local
+from ._internals import dict_version, guard, local
 from ._tensors import addresses
 from ._views import FLOAT32_LIMIT, Checked, Views
 
@@ -42,6 +42,7 @@ class LiveState:
             state is self._seen
             and list(map(dict_version, self._dicts)) == self._seen_versions
             and addresses(self._watched) == self._seen_addresses
+            and self._have_the_same_strides(*self._matrices)
             and self._counts.tobytes() == self._seen_counts
         )
 
@@ -50,6 +51,8 @@ class LiveState:
         self._seen_versions = list(map(dict_version, self._dicts))
         self._watched = [local(t) for views in self._views.values() for t in views.tensors.values()]
         self._seen_addresses = addresses(self._watched)
+        self._matrices = [t for t in self._watched if t.ndim > 1]  # t_() changes only the strides
+        self._have_the_same_strides = guard(self._matrices)
         self._seen_counts = self._counts.tobytes()
         # Another process may change shared state, and only a dict shows that it was edited.
         is_shared = any(views.shared for views in self._views.values())
@@ -59,7 +62,8 @@ class LiveState:
 
     def check(self, core: Core, slots: list[Slot], state: State, loading: bool) -> None:
         """Checks the entries, and reserves their memory."""
-        self._seen, self._dicts, self._watched = None, [], []
+        self._seen = None
+        self._dicts, self._watched, self._matrices = [], [], []  # or replaced moments would live on
         pending = {}
         for index, slot in enumerate(slots):
             if (entry := state.get(slot.parameter)) or id(slot.parameter) in self._views:
@@ -68,8 +72,14 @@ class LiveState:
         core.reserve([slots[index] for index, (_, entry) in pending.items() if entry.moments])
         self.pending = pending
 
-    @torch.inference_mode(False)  # the tensors outlive this step
     def take(self, core: Core, slots: list[Slot], state: State) -> None:
+        """Copies the entries that `check` has passed into the core."""
+        self._load_pending(core, slots, state)
+        self._remember(state)  # in the caller's mode, since a guard fails in any other
+        self.pending = None
+
+    @torch.inference_mode(False)  # the tensors outlive this step
+    def _load_pending(self, core: Core, slots: list[Slot], state: State) -> None:
         # Small state needs the exact count to resume with the same bits, however it is saved.
         self._counts = np.zeros(len(slots), "float32" if core.state_dtype == "float32" else float)
         stateful = set(filter(core.moment_count, core.handle.groups()))
@@ -82,8 +92,6 @@ class LiveState:
             if views.core is not core:  # its parameter is frozen or gone, and so is its core
                 for moment in list(self._views.pop(key).tensors):
                     views.release(moment)
-        self._remember(state)
-        self.pending = None
 
     # ---- From the core to torch ----
 
@@ -99,10 +107,10 @@ class LiveState:
         if self._to_show and (new := self._to_show.intersection(stepped)):
             self.show(core, slots, sorted(new), state)
 
-    @torch.inference_mode(False)
     def show(self, core: Core, slots: list[Slot], indices: list[int], state: State) -> None:
-        for index in indices:
-            self._show(self._views_of(core, slots[index]), index, state)
+        with torch.inference_mode(False):
+            for index in indices:
+                self._show(self._views_of(core, slots[index]), index, state)
         self._remember(state)
 
     def _views_of(self, core: Core, slot: Slot) -> Views:

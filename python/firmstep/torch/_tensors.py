@@ -28,6 +28,12 @@ def addresses(tensors: list[Tensor]) -> list[int]:
     return list(map(Tensor.data_ptr, tensors))
 
 
+def place_of(tensor: Tensor) -> object:
+    """Equal for tensors that view the same memory in the same way."""
+    part = local(tensor)
+    return part.data_ptr(), part.shape, part.stride()
+
+
 def is_placed_like(parameter: Any, tensor: Any) -> bool:
     """Whether the local parts of the two hold the same elements."""
     placing = attrgetter("device_mesh", "placements")
@@ -45,11 +51,12 @@ def view_of(tensor: Tensor, role: str, name: str) -> Array:
 
 
 def align(parameter: Tensor, copies: dict[object, Tensor]) -> None:
-    """Moves a parameter that starts at an odd address, as those do that transformers maps from an
-    older safetensors file. Two in the same place get the same copy, so as to be refused as ever."""
+    """Copies a parameter whose address is no multiple of four, as in older safetensors files.
+
+    Two parameters in one place get the same copy, so that the core still refuses their overlap.
+    """
     part = local(parameter)
-    place = part.data_ptr(), part.shape, part.stride()
-    part.data = copies.setdefault(place, part.detach().clone())
+    part.data = copies.setdefault(place_of(part), part.detach().clone())
 
 
 def _fault(tensor: Tensor) -> str | None:

@@ -16,6 +16,7 @@ from ._decoded import Int8Entry
 from ._internals import local
 from ._moments import moments_of, state_dtype_of
 from ._settings import plain
+from ._tensors import place_of
 
 FLOAT32_LIMIT = 2**24  # where a float32 "step" stops counting, as torch's does
 _ADAM_KEYS = ("step", "exp_avg", "exp_avg_sq")
@@ -37,15 +38,17 @@ class Views:
         #: in before each step and out after it.
         self.shared: dict[str, Tensor] = {}
         self._moments = moments_of(slot.parameter, core.algorithm.moments)
-        self._addresses: dict[str, int] = {}  # whoever holds a tensor can move it
+        self._places: dict[str, object] = {}  # whoever holds a tensor can move or transpose it
 
     @cached_property
     def _memory(self) -> list[Array]:
         return self.core.moments(self.slot)
 
     def _is_live(self, key: str, tensor: Tensor | None) -> bool:
-        handed_out = tensor is not None and tensor is self.tensors.get(key)
-        return handed_out and local(tensor).data_ptr() == self._addresses.get(key)
+        """Whether it is the tensor that was handed out, and still shows the core's state."""
+        if tensor is None or tensor is not self.tensors.get(key):
+            return False
+        return place_of(tensor) == self._places.get(key)
 
     def count(self, entry: dict[str, Any]) -> int:
         """The entry's step count. The core's goes on where the entry's has stopped."""
@@ -69,7 +72,7 @@ class Views:
             if not (live := self._is_live(moment.key, source)) or loading:
                 moment.check(source, self.slot.name)
             if not live and self.core.holds(local(source).data_ptr()):
-                source = source.clone()  # or it might be overwritten before its turn
+                source = self._out_of_the_arena(moment.key, source)
             sources[moment.key] = source
         if "betas" not in self.core.algorithm.settings:
             if not sources and ("exp_avg" in entry or "exp_avg_int8" in entry):
@@ -83,6 +86,14 @@ class Views:
         # A load copies, and must never write to the caller's tensors.
         shared = self._find_shared(entry, sources, loading) if self.shared or not loading else {}
         return Checked(self.count(entry), sources, shared)
+
+    @torch.inference_mode(False)
+    def _out_of_the_arena(self, key: str, source: Tensor) -> Tensor:
+        """A source in the arena might be overwritten before it has been read."""
+        if source is not self.tensors.get(key):
+            return source.clone()
+        local(source).data = local(source).clone()  # so that whoever holds it keeps the state
+        return source
 
     def _find_shared(self, entry: Any, sources: dict[str, Tensor], loading: bool) -> dict[str, Any]:
         shared = {
@@ -100,7 +111,7 @@ class Views:
     def load(self, core: Core, slot: Slot, entry: Checked) -> None:
         """Cannot fail, after `read`. A moment without a source becomes zero."""
         if core is not self.core:
-            self.core, self.slot, self._addresses, self._memory = core, slot, {}, core.moments(slot)
+            self.core, self.slot, self._places, self._memory = core, slot, {}, core.moments(slot)
         step, sources, self.shared = entry
         for moment, memory in zip_longest(self._moments, self._memory):
             if self._is_live(key := moment.key, source := sources.get(key)):
@@ -126,7 +137,7 @@ class Views:
         """A tensor that was handed out before becomes this view, and so stays live."""
         if (kept := self.tensors.setdefault(key, view)) is not view:
             local(kept).data = local(view)
-        self._addresses[key] = local(view).data_ptr()
+        self._places[key] = place_of(view)
         return kept
 
     # ---- From the core to torch ----
