@@ -19,7 +19,7 @@ class Schedule:
     def __post_init__(self) -> None:
         for name in ("warmup_steps", "total_steps"):
             steps = getattr(self, name)
-            is_number = isinstance(getattr(self, name), numbers.Real)
+            is_number = isinstance(steps, numbers.Real)
             if not (is_number and 0 <= steps < 2**64 and steps % 1 == 0):
                 raise InvalidArgument(f"{name} must be a whole number of steps, not {steps!r}")
             object.__setattr__(self, name, int(steps))

@@ -12,21 +12,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import firmstep
-from support.checkpoints import outcome, trained
+from support.checkpoints import outcome, step_in, trained
 from support.native import CORE, ROOT, SANITIZERS, build, run
 from support.optimizers import refused, run_python
 
 PROGRAMS = ROOT / "tests/core/checkpoints"
-
-
-@pytest.fixture
-def path(tmp_path):
-    trained().save(tmp_path / "run.fstep")
-    return tmp_path / "run.fstep"
-
-
-def step_in(path):
-    return firmstep.load_checkpoint(path).groups[0].step_count
 
 
 def test_the_store_survives_a_power_cut_at_every_byte_and_a_fault_in_every_call(tmp_path):

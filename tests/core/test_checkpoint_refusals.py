@@ -18,12 +18,6 @@ from support.optimizers import f32, ones, refused, run_python
 GROUP, SETTINGS, FIRST_TENSOR = 48, 64, 152
 
 
-@pytest.fixture
-def path(tmp_path):
-    trained().save(tmp_path / "run.fstep")
-    return tmp_path / "run.fstep"
-
-
 def test_every_truncation_and_bit_flip(path):
     shapes, keywords = {"w": (3,)}, {"state_dtype": "int8", "frozen": {"f": np.int8([1])}}
     trained(shapes=shapes, **keywords).save(path, properties={"p": "x"})

@@ -13,18 +13,8 @@ from pathlib import Path
 import pytest
 
 import firmstep
-from support.checkpoints import trained
+from support.checkpoints import step_in, trained
 from support.optimizers import run_python
-
-
-@pytest.fixture
-def path(tmp_path):
-    trained().save(tmp_path / "run.fstep")
-    return tmp_path / "run.fstep"
-
-
-def step_in(path):
-    return firmstep.load_checkpoint(path).groups[0].step_count
 
 
 def failing(code, when=lambda descriptor: True):

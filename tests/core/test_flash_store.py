@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import firmstep
 from firmstep.cli import main
-from support.checkpoints import outcome, trained
+from support.checkpoints import outcome, step_in, trained
 from support.native import CORE, SANITIZERS, build, run
 
 FILES = Path(__file__).with_name("checkpoints")
@@ -42,10 +42,6 @@ def half(path, steps, sequence, size=8192, seal_bytes=16, erased=b"\xff", **keyw
     data = path.read_bytes().ljust(size - seal_bytes, erased) + seal.ljust(seal_bytes, b"\xff")
     path.unlink()
     return data
-
-
-def step_in(path):
-    return firmstep.load_checkpoint(path).groups[0].step_count
 
 
 def inspect(path, capsys):

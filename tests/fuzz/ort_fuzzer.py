@@ -17,7 +17,7 @@ import firmstep
 
 with atheris.instrument_imports(include=["firmstep.ort", "firmstep._formats"]):
     from firmstep._formats.source import Malformed, Source
-    from firmstep.ort import _fit, _graph, _load, _module, _optimizer, _save
+    from firmstep.ort import _graph, _load, _module, _optimizer, _save, _storable
 
 FILES = Path(__file__).parents[1] / "ort_adapter/files"
 EXTERNAL_DATA = bytes(range(256)) * 4
@@ -30,7 +30,7 @@ def read(data):
 
 def write(checkpoint):
     file = io.BytesIO()
-    _save.Layout(_fit.fit(checkpoint)[0], external=False).write(file)
+    _save.Layout(_storable.as_stored(checkpoint)[0], external=False).write(file)
     return file.getvalue()
 
 
@@ -57,7 +57,7 @@ def test_one_input(data):
 
 if __name__ == "__main__":
     warnings.simplefilter("error")
-    warnings.simplefilter("ignore", _fit.DataLossWarning)
+    warnings.simplefilter("ignore", _storable.DataLossWarning)
     seeds = [str(path) for path in FILES.iterdir() if path.suffix in (".ckpt", ".onnx", ".ort")]
     atheris.Setup([*sys.argv, f"-seed_inputs={','.join(seeds)}"], test_one_input)
     atheris.Fuzz()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+import firmstep
 from support.optimizers import KINDS, bits, normal
 
 SHAPES = {"w": (5, 7), "b": (37,), "scalar": (), "empty": (3, 0)}
@@ -23,6 +24,10 @@ def train(opt, steps):
         shapes = {name: opt.params[name].shape for name in sorted(opt.params)}
         opt.step(tensors(100 + opt.step_count, shapes))
     return opt
+
+
+def step_in(path):
+    return firmstep.load_checkpoint(path).groups[0].step_count
 
 
 def trained(kind="adamw", steps=3, seed=0, shapes=SHAPES, **keywords):

@@ -17,7 +17,7 @@ from .files import FilePath, expand
 from .lock import Lock
 from .tensors import Array, address_of, integer_of
 
-_SMALL = 64 << 10  # mapping this little would take a sixth of the time of construction
+_SMALL = 64 << 10  # an arena up to this size comes from the heap, which is quicker than mapping
 _HUGE_PAGE = 2 << 20
 _ZEROS_AT_A_TIME = 1 << 20
 
@@ -109,7 +109,7 @@ def _as_bytes(buffer: Any) -> Array:
 
 
 def is_mapped(buffer: Any) -> bool:
-    """It is a view of an mmap, whose pages may be seen at other addresses too."""
+    """Whether it is a view of an mmap, whose pages may be seen at other addresses too."""
     while buffer is not None and not isinstance(buffer, mmap.mmap):
         buffer = buffer.obj if isinstance(buffer, memoryview) else getattr(buffer, "base", None)
     return buffer is not None

@@ -19,6 +19,6 @@ def backends() -> list[str]:
 
 
 def usable_cpus() -> int:
-    """More threads than a quota allows would use it up early, and then all be paused."""
+    """At most a container's quota. More threads would use it up early, and then all be paused."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return math.ceil(min(cpus or 1, cpu_quota()))

@@ -36,11 +36,16 @@ _by_target: "weakref.WeakValueDictionary[str, _Overlapping]" = weakref.WeakValue
 os.register_at_fork(after_in_child=_by_target.clear)
 
 
+def hidden_prefix(name: str) -> str:
+    """Begins the name of a hidden file that belongs to this one, however long its name is."""
+    return f".{name[:48]}.{zlib.crc32(os.fsencode(name)):08x}."
+
+
 class Draft:
     def __init__(self, target: str) -> None:
         self._target = target
         self._folder, name = os.path.split(target)
-        self._prefix = f".{name[:48]}.{zlib.crc32(os.fsencode(name)):08x}."
+        self._prefix = hidden_prefix(name)
         self._name = self._prefix + os.urandom(6).hex() + _SUFFIX
         self._path = os.path.join(self._folder, self._name)
         self._saves = _by_target.setdefault(target, _Overlapping())
@@ -65,7 +70,7 @@ class Draft:
         """Removes what killed saves of this target left. Tells whether a live one is under way."""
         try:
             names = os.listdir(self._folder)
-        except PermissionError:  # a drop box
+        except PermissionError:  # the folder may be written, but not listed
             return False
         drafts = {n for n in names if n.startswith(self._prefix) and n.endswith(_SUFFIX)}
         alive = [_clear_unless_locked(os.path.join(self._folder, n)) for n in drafts - {self._name}]

@@ -56,7 +56,7 @@ def check_memory(tensor: Any) -> None:
 
 
 def is_left_behind(array: Any) -> bool:
-    """It came from `numpy()`, and torch has since moved the tensor and freed the old memory."""
+    """Whether it came from `numpy()`, and torch has since moved the tensor and freed its memory."""
     if (owner := torch_owner(array)) is None or not array.size:
         return False
     storage, (low, high) = owner.untyped_storage(), byte_bounds(array)

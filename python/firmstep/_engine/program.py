@@ -11,14 +11,13 @@ from .._base.files import FilePath
 from .._base.sizes import format_shortfall
 from .._base.threads import thread_pool
 from .._formats.schema import KEY, Schema
-from .._optimizer.algorithms import SGD, Adam, AdamW
+from .._optimizer.algorithms import OPTIMIZERS
 from ..lowlevel import lib
 from .image import Image
 from .module import Module
 from .plan import ProgramPlan, optimizer_plan_of, plan_of
 from .session import ProgramSession
 
-_OPTIMIZERS = {kind.algorithm: kind for kind in (Adam, AdamW, SGD)}
 _SIZING = ("optimizer", "state_dtype", "accumulate", "amsgrad", "momentum")
 
 
@@ -83,7 +82,7 @@ class Program:
             pool = thread_pool(threads)
             module = Module(image, first, pool, backend)
             del settings["optimizer"]
-            kind: Any = choose("optimizer", need.algorithm, _OPTIMIZERS)
+            kind: Any = choose("optimizer", need.algorithm, OPTIMIZERS)
             accumulate = settings.pop("accumulate", 1)
             optimizer = kind(
                 module.parameters, arena=rest, threads=pool, backend=backend, **settings

@@ -23,8 +23,8 @@ _SETTINGS: Any = {
     "autoload_known_extensions": False,
     "temp_directory": "",
 }
-# It finds the separator. Left to guess the rest, it drops rows that start with #, skips those
-# above a ragged one, and takes columns from the names of folders.
+# DuckDB finds the separator. Left to guess the rest, it drops rows that start with #, skips
+# those above a ragged one, and takes columns from the names of folders.
 _CSV = """read_csv($path, header = true, all_varchar = true, null_padding = true, comment = '',
     quote = '"', escape = '"', encoding = $encoding, hive_partitioning = false {skip})"""
 _PARQUET = "read_parquet($path, hive_partitioning = false)"
@@ -65,7 +65,7 @@ class Table:
             kind = kind_of(file.read(OPENING_BYTES))
         if kind not in (None, PARQUET, GZIP):
             raise InvalidExternalData(f"{path} is {kind.title}; give a CSV, Parquet or .npz file")
-        # Once told what to skip, it takes a file with one ragged row for a single column.
+        # With `skip`, even 0, DuckDB reads a file that has a ragged row as a single column.
         skip = f", skip = {dialect.skip:d}" if dialect.skip else ""
         self._source = _PARQUET if kind == PARQUET else _CSV.format(skip=skip)
         self._arguments: dict[str, Any] = {"path": glob.escape(os.path.abspath(expand(path)))}
@@ -143,7 +143,7 @@ class Table:
 
     def read(self, numbers: Sequence[str], label: str | None = None) -> Rows:
         """Only a row with nothing at all in it is left out."""
-        # A spreadsheet names a row of totals in the first column. If we read that, it is refused.
+        # Spreadsheets put "Total" in the first column. As a number or a label it is refused later.
         first = "NULL" if self.columns[0] in (*numbers, label) else _quoted(self.columns[0])
         found = self._select(
             [

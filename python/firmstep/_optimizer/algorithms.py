@@ -163,3 +163,6 @@ class SGD(Optimizer):
             "schedule": schedule,
         }
         super().__init__(params, defaults, **options)
+
+
+OPTIMIZERS = {kind.algorithm: kind for kind in (Adam, AdamW, SGD)}

@@ -26,7 +26,8 @@ from .gradients import Binding
 from .plan import Plan, does_not_fit, plan_for
 from .specs import GroupSpecs
 
-_NOWHERE = 1 << 62  # no 64-bit process, and so none with torch, has memory from here on
+# No memory lies at or above this address. Only torch needs it, which runs in 64-bit processes.
+_NOWHERE = 1 << 62
 
 
 class Mark(NamedTuple):
@@ -52,12 +53,15 @@ class Handle:
         arena: Any = None,
         state_dtype: str = "float32",
         max_grad_norm: float | None = None,
+        nonfinite: str = "raise",
         defer_state: bool = False,
         threads: int | Threads | None = None,
         backend: str | None = None,
     ) -> None:
         self.algorithm = algorithm
         self.state_dtype = state_dtype
+        #: Whether a step with bad numbers is left out, rather than refused with an error.
+        self.skips = choose("nonfinite", nonfinite, {"raise": False, "skip": True})
         #: The parameters by name. The core borrows their memory.
         self.params: dict[str, Array] = dict(zip(specs.table.names, specs.tensors, strict=True))
         #: Those whose memory is torch's. Call `follow_torch` before the core touches any.
@@ -116,7 +120,7 @@ class Handle:
                 raise self.shortage(failure) from None
 
     def shortage(self, failure: MemoryAllocationFailed) -> MemoryAllocationFailed:
-        """The core takes the arena's size for the budget, but the system may have given less."""
+        """Corrects the core's message where the system gave a smaller arena than the budget."""
         if not self.arena.size < failure.required <= self.budget:
             return failure
         needed, reserved = format_shortfall(failure.required, self.arena.size)
@@ -215,7 +219,7 @@ class Handle:
         return self.shortage(failure) if isinstance(failure, MemoryAllocationFailed) else failure
 
     def touch_deferred_state(self) -> None:
-        """The core writes eager state at once. Deferred state will follow it in the arena."""
+        """Gets the pages for deferred state from the system now, so that no step runs out."""
         with self.lock:
             if self.config.defer_state:
                 self._arena.touch(self.used_bytes + self.deferred_bytes)
@@ -237,6 +241,14 @@ class Handle:
     @property
     def config(self) -> Any:
         return lib.fstep_get_config(self.cdata)
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return float(self.config.max_grad_norm) or None
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, norm: float | None) -> None:
+        self.call(lib.fstep_set_max_grad_norm, norm_to_c(norm))
 
     @property
     def backend(self) -> str:

@@ -31,7 +31,7 @@ from .handle import Handle
 
 
 def frozen_to_keep(frozen: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked arrays. A torch tensor stays one, since its view would not follow it."""
+    """Checked arrays. A torch tensor is kept as it is, since torch may move it under a view."""
     checked = zip(frozen_arrays(frozen).items(), frozen.values(), strict=True)
     return {name: given if is_torch(given) else array for (name, array), given in checked}
 
@@ -128,7 +128,9 @@ def _load(live: Live, origin: Reader | Records, weights_only: bool) -> None:
                 live.properties.update({k: property_value(v) for k, v in properties.items()})
             live.handle.touch_deferred_state()
 
-    try:  # an interrupt that waited for the call cannot come between it and `extend`
+    # Ctrl-C is raised as the C call returns, and would lose a status that was assigned in Python.
+    # `extend` stores it first, so the Python side of a load that has succeeded is always finished.
+    try:
         status.extend(itertools.starmap(function, [arguments]))
         finish()
     except BaseException:
@@ -150,16 +152,14 @@ def _destinations(
             properties[name] = allocate(listed.dtype, listed.shape, origin.name)
         elif name in missing:
             missing.remove(name)
-            if isinstance(
-                live.frozen.get(name), np.generic
-            ):  # a scalar, of which `given` is a copy
+            if isinstance(live.frozen.get(name), np.generic):  # `given` has a copy of a scalar
                 adopted[name] = given[name]
             elif not given[name].flags.writeable:
                 if not _same(given.pop(name), origin.values_of(listed)):
                     raise InvalidArgument(
                         f"frozen tensor {name!r} is read-only, and differs in {origin.name}"
                     )
-                if kind == lib.FSTEP_PARAMETER:  # which the core will not pass over
+                if kind == lib.FSTEP_PARAMETER:  # the core must load it somewhere
                     given[name] = allocate(listed.dtype, listed.shape, origin.name)
         elif kind == lib.FSTEP_FROZEN and name not in live.handle.params:
             adopted[name] = allocate(listed.dtype, listed.shape, origin.name)

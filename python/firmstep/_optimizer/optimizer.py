@@ -1,17 +1,17 @@
-"""What AdamW and SGD have in common."""
+"""What Adam, AdamW and SGD have in common."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, NoReturn, TypedDict
 
-from .._base.arguments import choose, number
+from .._base.arguments import number
 from .._base.errors import BAD_NUMBERS, InvalidArgument, call
 from .._base.files import FilePath
 from .._base.sizes import format_size
 from .._base.tensors import Array, Tensors, TensorTable, as_parameter
 from .._base.threads import Threads
 from .._formats.checkpoint.model import Checkpoint, Parameters, Property
-from .._settings import ALGORITHMS, norm_to_c
+from .._settings import ALGORITHMS
 from ..lowlevel import ffi, lib
 from .gradients import Binding, GradientCache, by_name
 from .group import Group
@@ -39,7 +39,7 @@ class Memory(NamedTuple):
 
 
 class Options(TypedDict, total=False):
-    """The keywords that both optimizers take; `Optimizer` explains them."""
+    """The keywords that every optimizer takes; `Optimizer` explains them."""
 
     budget: int | str | None
     arena: Any
@@ -56,7 +56,7 @@ _new_tuple = tuple.__new__  # a third of the cost of StepInfo(...)
 
 
 class Optimizer:
-    """The base of `AdamW` and `SGD`. Every method does all of its work or none.
+    """The base of `Adam`, `AdamW` and `SGD`. Every method does all of its work or none.
 
     Args:
         budget: A hard cap on the optimizer's memory, in bytes or as text such as "64KiB".
@@ -73,7 +73,6 @@ class Optimizer:
     """
 
     algorithm: ClassVar[str]
-    _may_be_empty: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -92,11 +91,10 @@ class Optimizer:
     ) -> None:
         self._algorithm = ALGORITHMS[self.algorithm]
         self._defaults = dict(defaults)
-        self._skip = choose("nonfinite", nonfinite, {"raise": False, "skip": True})
         specs = GroupSpecs(self._algorithm, as_groups(params), defaults, as_parameter)
         # A default is checked even if every group overrides it, since a later group may not.
         call(lib.fstep_check_hyper, self._algorithm.cdata, specs.defaults)
-        if not specs.tensors and not self._may_be_empty:
+        if not specs.tensors:
             raise InvalidArgument("params is empty; was it a generator that is already used up?")
         self._handle = Handle(
             self.algorithm,
@@ -105,6 +103,7 @@ class Optimizer:
             arena=arena,
             state_dtype=state_dtype,
             max_grad_norm=max_grad_norm,
+            nonfinite=nonfinite,
             defer_state=defer_state,
             threads=threads,
             backend=backend,
@@ -139,7 +138,7 @@ class Optimizer:
                 table = bound.table
             elif type(gradients) is dict:
                 table, _alive = self._gradients.describe(gradients)
-            else:  # the two ways above save a call, which is a tenth of a small step
+            else:  # this handles the two cases above too, but a call is a tenth of a small step
                 table, _alive = self._describe(gradients)
             if lib.fstep_step(handle.cdata, table.cdata, table.count, self._report, self._error):
                 return self._refused(table)
@@ -157,7 +156,7 @@ class Optimizer:
         return bound.table, bound
 
     def _refused(self, table: TensorTable) -> StepInfo:
-        if self._skip and self._error.reason in BAD_NUMBERS:
+        if self._handle.skips and self._error.reason in BAD_NUMBERS:
             self.skipped_steps += 1
             return StepInfo(self._report.grad_norm, False)
         raise self._handle.refusal(self._error, table)
@@ -284,17 +283,17 @@ class Optimizer:
             try:
                 for group in self._all_groups():
                     group.update(**{name: rate})
-            except KeyboardInterrupt:
+            except KeyboardInterrupt:  # all of the groups or none, so finish first
                 self._set_all(name, rate)
                 raise
 
     @property
     def max_grad_norm(self) -> float | None:
-        return float(self._handle.config.max_grad_norm) or None
+        return self._handle.max_grad_norm
 
     @max_grad_norm.setter
     def max_grad_norm(self, norm: float | None) -> None:
-        self._handle.call(lib.fstep_set_max_grad_norm, norm_to_c(norm))
+        self._handle.max_grad_norm = norm
 
     @property
     def backend(self) -> str:

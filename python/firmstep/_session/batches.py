@@ -154,7 +154,7 @@ def as_batch(batch: Any) -> list[Array]:
 
 
 def holds_arrays(source: Any) -> bool:
-    """As against a source of batches."""
+    """Whether it is data to cut into batches, rather than a source of batches."""
     if isinstance(source, tuple):
         return all(hasattr(item, "shape") for item in source)
     return isinstance(source, Subset) or hasattr(source, "shape")

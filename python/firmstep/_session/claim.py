@@ -3,9 +3,9 @@
 import contextlib
 import fcntl
 import os
-import zlib
 from collections.abc import Iterator
 
+from .._base.drafts import hidden_prefix
 from .._base.errors import InvalidState
 from .._base.files import FilePath, expand
 
@@ -27,9 +27,9 @@ def in_use(path: FilePath) -> InvalidState:
 
 @contextlib.contextmanager
 def claimed(path: FilePath) -> Iterator[bool]:
-    """Locks a hidden file beside `path`, which every save replaces. Gives False if it cannot."""
+    """Locks a file beside `path`, since each save replaces `path`. Gives False if it cannot."""
     folder, name = os.path.split(os.path.realpath(expand(path)))
-    lock_file = os.path.join(folder, f".{name[:48]}.{zlib.crc32(os.fsencode(name)):08x}.lock")
+    lock_file = os.path.join(folder, hidden_prefix(name) + "lock")
     descriptor = None
     try:
         with contextlib.suppress(OSError):  # a read-only folder, or a file system without locks

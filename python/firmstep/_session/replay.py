@@ -25,7 +25,7 @@ def catch_up(stream: Stream, position: Position, finished: bool) -> bool:
         fresh, found = _draw(stream, epoch - 1, saved.sample)
         exact = fresh.order == saved.order
         if fresh.rows != saved.rows:
-            if finished and not found:  # nothing speaks for it, and no training would be lost
+            if finished and not found:  # no row matches, and a refusal loses no training
                 return False
             if stream.used_up or _is_other_epoch(stream, epoch - 1, fresh, found):
                 return False
@@ -51,15 +51,19 @@ def catch_up(stream: Stream, position: Position, finished: bool) -> bool:
 
 
 def _is_other_epoch(stream: Stream, epoch: int, fresh: Fingerprint, found: int) -> bool:
-    """The source gave other rows than those saved, and `found` of their sample."""
+    """Whether the data has changed, given that a `fresh` draw has other rows than were saved.
+
+    `found` is how many of the saved sample's rows it has.
+    """
     again, refound = _draw(stream, epoch, fresh.sample)
-    if again.rows == fresh.rows:  # which is chance if it only leaves out a random row
+    # Two draws can agree by chance if the source only drops a random row, so draw a third time.
+    if again.rows == fresh.rows:
         return _draw(stream, epoch, ())[0].rows == fresh.rows
     return refound - found > _BEYOND_CHANCE
 
 
 def _is_other_start(stream: Stream, epoch: int, saved: Fingerprint, batches: int) -> bool:
-    """The source began the epoch with other batches than those saved."""
+    """Whether the data has changed, given that the epoch began with other batches than before."""
     limit = batches + _EXTRA_BATCHES  # a source that tells no length may have no end
     fresh, found = _draw(stream, epoch, saved.sample, limit)
     again, refound = _draw(stream, epoch, fresh.sample[: len(saved.sample)], limit)

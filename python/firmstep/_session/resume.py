@@ -17,7 +17,7 @@ from .replay import catch_up
 
 _PROPERTY = "firmstep.fit"
 _SECONDS_BETWEEN_SAVES = 30
-#: Their checksums would tell a reader nothing.
+#: Messages leave out the values of these, which are only checksums.
 _UNSHOWN = "data", "model", "program", "frozen parameters"
 _OF_THE_DATA = {"data", "batch size", "seed"}
 
@@ -28,16 +28,16 @@ class _Saved(NamedTuple):
     trained: bool
     skipped: int
     differences: dict[str, str]
-    """In words, by the key of the run."""
+    """For each key in which the saved run differs from this one, the words for a message."""
 
 
 class Saver:
     """`run` holds all that a resumed run must share: a checkpoint of any other is refused.
 
-    A checkpoint in which nothing is trained gives way to the weights in memory, which the user may
-    have mended. With `retry`, they are known to be just what a broken-off call left there.
-    With `new_data`, a checkpoint of other data gives its weights and moments to a new run.
-    `check` raises if the optimizer does not hold the module's tensors.
+    A checkpoint that holds no training yet is replaced, since the user may have corrected the
+    weights in memory. But `retry` says that those are as an interrupted `fit` left them, so the run
+    goes back to the checkpoint. With `new_data`, a new run starts from the weights and moments in a
+    checkpoint of other data. `check` raises if the optimizer does not hold the module's tensors.
     """
 
     def __init__(

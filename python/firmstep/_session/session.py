@@ -56,7 +56,7 @@ class Session:
         self._sum: Accumulator | None = None
         self._epochs_run = 0
         #: The path and the weights of a `fit` that broke off before it had saved any training.
-        self._left: object = None
+        self._broken_off: object = None
         self._follow_optimizer()
         for name, buffer in getattr(module, "buffers", {}).items():
             self._keep_in_checkpoints(name, buffer)
@@ -96,7 +96,7 @@ class Session:
         self._frozen = self._sizes.keys() - trained.keys()
         self._trained = len(trained)
         fixed = getattr(self.module, "gradients", None)
-        self._fixed = None if isinstance(fixed, list) else fixed
+        self._fixed_gradients = None if isinstance(fixed, list) else fixed
         self._binding: object = ()  # equals no binding of the optimizer's
         self._bound_ids: list[int] | None = None
 
@@ -114,7 +114,7 @@ class Session:
             self._sum.add(self._without_frozen(gradients))
             if self._sum.batches == self.accumulate:
                 self.flush()
-        elif gradients is self._fixed and gradients is not None:
+        elif gradients is self._fixed_gradients and gradients is not None:
             # Unlike an engine's read-only mapping, a dict may have been given new arrays.
             ids = [*map(id, gradients.values())] if isinstance(gradients, dict) else None
             if handle.bound is not self._binding or ids != self._bound_ids:
@@ -209,8 +209,8 @@ class Session:
         saver, first = None, self._epochs_run  # a further call must not repeat the last one's order
         if checkpoint is not None:
             run = batches.identity() | self._identity(model_id)
-            left, self._left = self._left, None
-            retry = left is not None and left == (checkpoint, checksum(self._saved_tensors()))
+            last, self._broken_off = self._broken_off, None
+            retry = last is not None and last == (checkpoint, checksum(self._saved_tensors()))
             check, first = self._check_saved, 0
             saver = Saver(self.optimizer, checkpoint, checkpoint_every, run, retry, new_data, check)
         with saver.claim() if saver else nullcontext():
@@ -220,7 +220,7 @@ class Session:
                 losses = fit(self, batches, numbers, saver, held_out, on_epoch, progress)
             except BaseException:
                 if saver and saver.at_start:
-                    self._left = checkpoint, checksum(self._saved_tensors())
+                    self._broken_off = checkpoint, checksum(self._saved_tensors())
                 raise
             finally:
                 if self._sum:

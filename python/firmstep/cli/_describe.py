@@ -1,15 +1,13 @@
 """What `plan`, `inspect` and `compile` say about a program."""
 
-import math
-from collections.abc import Iterator
 from typing import Any
 
 from .._base.sizes import format_size
-from .._base.tensors import format_name, format_shape
-from .._engine.image import TensorInfo
+from .._base.tensors import format_name
 from .._engine.module import NOISE_COUNT
 from .._engine.program import Program
 from .._formats.labels import listed
+from ._output import tensor_lines
 
 
 def plan_data(program: Program) -> dict[str, Any]:
@@ -50,15 +48,5 @@ def describe(program: Program, path: str) -> tuple[dict[str, Any], str]:
             lines.append(f"  {key} = {listed(value) if isinstance(value, list) else repr(value)}")
     for title, group in tensors.items():
         data[title] = {t.name: {"dtype": t.dtype.name, "shape": t.shape(rows)} for t in group}
-        lines += _tensor_lines("parameters" if title == "params" else title, group, rows)
+        lines += tensor_lines("parameters" if title == "params" else title, data[title])
     return data, "\n".join(lines)
-
-
-def _tensor_lines(title: str, tensors: list[TensorInfo], rows: int) -> Iterator[str]:
-    if tensors:
-        values = sum(math.prod(tensor.shape(rows)) for tensor in tensors)
-        yield f"\n{title}: {len(tensors):,}, with {values:,} values"
-    width = min(max((len(format_name(tensor.name)) for tensor in tensors), default=0), 60)
-    for tensor in tensors:
-        shape = format_shape(tensor.shape(rows))
-        yield f"  {format_name(tensor.name):{width}}  {tensor.dtype.name:8}  {shape}"

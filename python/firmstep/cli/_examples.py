@@ -30,7 +30,7 @@ class Examples(NamedTuple):
     arrays: list[Array]
     """One for each of the program's inputs. Windows are views of the table."""
     usable: Array
-    """The indices of those to use: not, for one, a window that spans two classes."""
+    """The indices of the examples to use. A window that spans two classes is left out."""
     schema: Schema
     summary: str
     source_rows: Array | None = None
@@ -121,9 +121,10 @@ def _from_arrays(
     if len(lengths := {len(array) for array in arrays}) > 1 or 0 in lengths:
         raise InvalidArgument(f"the arrays of {path} need one length, not {[*map(len, arrays)]}")
     if count:
-        # Numbers are the classes' own, unless the classes are named by numbers such as 1 to 6.
-        values, named = arrays[-1].ravel(), any(map(str.isalpha, "".join(schema.classes or ())))
-        if not (named and values.dtype.kind != "U" and np.isin(values, range(count)).all()):
+        # If the classes are named in words, numbers are their indices. Classes that are named by
+        # numbers, such as 1 to 6, are looked up by name.
+        values, in_words = arrays[-1].ravel(), any(map(str.isalpha, "".join(schema.classes or ())))
+        if not (in_words and values.dtype.kind != "U" and np.isin(values, range(count)).all()):
             labels = Labels(values, lambda row: f"{path}, {names[-1]}[{row}]")
             values, classes = encode(labels, schema.classes, count)
             schema = schema._replace(classes=classes)

@@ -3,11 +3,13 @@
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from .._base.errors import AccessFailed, InvalidArgument
 from .._base.files import FilePath, expand
+from .._base.tensors import format_name, format_shape
 from .._formats.kinds import Kind, check_replaceable
 
 PICTURES = ".png", ".svg", ".pdf"
@@ -27,6 +29,17 @@ def _escaped_lines(text: str) -> str:
 def finite(loss: float | None) -> float | None:
     """JSON has no NaN or infinity."""
     return loss if loss is not None and math.isfinite(loss) else None
+
+
+def tensor_lines(title: str, tensors: Mapping[str, Any]) -> Iterator[str]:
+    """A table of each name's "dtype" and "shape", as --json gives them. The shape may be None."""
+    if tensors:
+        values = sum(math.prod(t["shape"]) for t in tensors.values() if t["shape"] is not None)
+        yield f"\n{title}: {len(tensors):,}, with {values:,} values"
+    width = min(max((len(format_name(name)) for name in tensors), default=0), 60)
+    for name, tensor in tensors.items():
+        sizes = "" if tensor["shape"] is None else format_shape(tensor["shape"])
+        yield f"  {format_name(name):{width}}  {tensor['dtype']:8}  {sizes}".rstrip()
 
 
 def show(text: str) -> None:

@@ -16,7 +16,7 @@ from .._formats import kinds
 from .._formats.checkpoint.model import Checkpoint
 from .._formats.npz import read_inputs
 from .._formats.schema import KEY, Schema
-from .._optimizer.algorithms import SGD, Adam, AdamW
+from .._optimizer.algorithms import OPTIMIZERS
 from .._session.session import Session
 from ..lowlevel import lib
 from ._examples import TABLE_OPTIONS, Examples, read_examples
@@ -41,7 +41,7 @@ class Compiled:
         self.model_id = f"{zlib.crc32(image.section('state').data):08x}"
         if checkpoint and args.new_data:
             # The weights will be the checkpoint's, so its columns and classes hold. The model may
-            # be the one that it started from, or one that it gave.
+            # be the one that its run started from, or the one that its run wrote.
             saved = Schema.parse(checkpoint.properties.get(KEY), args.checkpoint)
             if saved.origin and saved.origin in (schema.origin, self.model_id):
                 schema, self.model_id = saved, saved.origin
@@ -63,7 +63,7 @@ class Compiled:
         remark(str(self._program.plan if is_as_planned else session.footprint))
         return session
 
-    def gave(self, output: Path) -> bool:
+    def wrote(self, output: Path) -> bool:
         """Whether training this model wrote that file."""
         with contextlib.suppress(Error):
             return schema_of(str(output)).origin == self.model_id
@@ -86,7 +86,7 @@ class Exported:
 
     @property
     def model_id(self) -> str:
-        """Another export with the same shapes must not take over this one's checkpoint."""
+        """A checksum, so that another export with the same shapes cannot resume its checkpoint."""
         checksum = 0
         for path in filter(None, (self._args.model, self._args.weights)):
             with reading(path) as file:
@@ -101,15 +101,15 @@ class Exported:
 
     def session(self, settings: dict[str, Any]) -> Session:
         settings = self.settings | settings
-        algorithms: dict[str, Any] = {kind.algorithm: kind for kind in (Adam, AdamW, SGD)}
-        kind, accumulate = algorithms[settings.pop("optimizer")], settings.pop("accumulate", 1)
+        kind: Any = OPTIMIZERS[settings.pop("optimizer")]
+        accumulate = settings.pop("accumulate", 1)
         optimizer = kind(self._module.parameters, **settings)
         session = Session(self._module, optimizer, accumulate=accumulate)
         remark(str(session.footprint))
         return session
 
-    def gave(self, output: Path) -> bool:
-        """Training never changes the size of the file."""
+    def wrote(self, output: Path) -> bool:
+        """Whether training this model may have written that file, whose size it never changes."""
         return os.path.getsize(output) == os.path.getsize(self.source)
 
 

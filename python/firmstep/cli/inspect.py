@@ -10,16 +10,14 @@ from typing import Any
 
 from .._base.files import expand
 from .._base.sizes import format_size
-from .._base.tensors import Array, dtype_name, format_name, format_shape
-from .._engine.program import load_program
+from .._base.tensors import Array, dtype_name, format_name
 from .._formats.checkpoint.model import Checkpoint, GroupRecord
 from .._formats.kinds import PROGRAM
 from .._formats.source import opened
 from .._schedules import Schedule
 from .._settings import ALGORITHMS
-from ._describe import describe
 from ._formats import FORMATS, format_of
-from ._output import escaped
+from ._output import escaped, tensor_lines
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +28,9 @@ def run(args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     with opened(args.file) as source:
         is_program = source.kind() == PROGRAM
     if is_program:
+        from .._engine.program import load_program  # a checkpoint needs nothing of the engine
+        from ._describe import describe
+
         return describe(load_program(args.file), args.file)
     kind = format_of(args.file)
     with warnings.catch_warnings(record=True) as doubts:
@@ -97,13 +98,7 @@ def _lines(checkpoint: Checkpoint) -> Iterator[str]:
         known = {key: value for key, value in _settings(group).items() if value is not None}
         yield from (f"  {key} = {value}" for key, value in known.items())
     for title, tensors in (("parameters", checkpoint.params), ("frozen", checkpoint.frozen)):
-        if tensors:
-            values = sum(array.size for array in tensors.values())
-            yield f"\n{title}: {len(tensors):,}, with {values:,} values"
-        width = min(max((len(format_name(name)) for name in tensors), default=0), 60)
-        for name, array in tensors.items():
-            shape = "" if checkpoint.nominal else format_shape(array.shape)
-            yield f"  {format_name(name):{width}}  {dtype_name(array.dtype):8}  {shape}".rstrip()
+        yield from tensor_lines(title, _tensor_data(tensors, checkpoint.nominal))
     if checkpoint.properties:
         yield "\nproperties:"
     yield from (

@@ -83,7 +83,7 @@ def _outputs(args: argparse.Namespace, trainee: Compiled | Exported, resumed: in
     output = checked_output("--output", path, trainee.outputs, force=True)
     if same_file(output, args.checkpoint) or (args.plot and same_file(args.plot, args.checkpoint)):
         raise InvalidArgument("--output, --plot and --checkpoint must be different files")
-    goes_on = args.new_data and isinstance(trainee, Compiled)  # which knows what it came from
+    goes_on = args.new_data and isinstance(trainee, Compiled)  # which records its origin
     if args.checkpoint and same_file(output, source) and not goes_on:
         advice = "; name another file, or add --new-data if the data is new"
         raise InvalidArgument(
@@ -91,7 +91,7 @@ def _outputs(args: argparse.Namespace, trainee: Compiled | Exported, resumed: in
             + advice * isinstance(trainee, Compiled)
         )
     # A run that goes on may replace its own results.
-    force = args.force or bool(resumed and output.exists() and trainee.gave(output))
+    force = args.force or bool(resumed and output.exists() and trainee.wrote(output))
     outputs = [checked_output("--output", output, trainee.outputs, force)]
     return outputs + ([checked_output("--plot", args.plot, PICTURES, force)] if args.plot else [])
 

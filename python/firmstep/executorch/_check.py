@@ -19,7 +19,7 @@ _RETRIES = 4
 _A_FEW_ROUNDINGS = 1e-6
 
 _GRADIENTS, _BUFFERS, _LOSSES = "the gradients of", "the buffers", "the loss in"
-# By kind, as above, and name.
+# A key is one of those three kinds, and the name of a tensor or a mode.
 _Results = dict[tuple[str, str], Tensor]
 
 

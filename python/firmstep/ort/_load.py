@@ -16,8 +16,8 @@ from .._formats.flatbuffer import Table, identifier, root
 from .._formats.source import Malformed, Source, check_beside, opened
 from ..lowlevel import lib
 from . import _schema as schema
-from ._fit import DataLossWarning
 from ._schema import Entry, Group, ModuleState, Properties, Root, State, Tensor
+from ._storable import DataLossWarning
 
 T = TypeVar("T")
 

@@ -77,8 +77,8 @@ class Module:
             raise ModuleNotFoundError(
                 f"firmstep.ort.Module needs onnxruntime-training-cpu and torch: {missing}"
             ) from missing
-        # ONNX Runtime takes weights only from a file. One of our own keeps it from crashing on a
-        # damaged or nominal one, and from holding moments that it will never use.
+        # ONNX Runtime takes weights only from a file. We write a new one, since it would crash on a
+        # damaged or nominal checkpoint, and would hold moments that it never uses.
         with tempfile.TemporaryDirectory() as folder:
             save_checkpoint(checkpoint, path := os.path.join(folder, "weights"))
             state = api.CheckpointState.load_checkpoint(path)

@@ -15,8 +15,8 @@ from .._formats.checkpoint.model import Checkpoint, GroupRecord, Property
 from .._formats.kinds import ORT_CHECKPOINT, check_replaceable
 from .._formats.source import check_beside
 from . import _schema as schema
-from ._fit import DataLossWarning, fit
 from ._schema import Entry, Group, ModuleState, Properties, Root, State, Tensor
+from ._storable import DataLossWarning, as_stored
 
 _MAX_INLINE_BYTES = 1800 * 2**20  # where ONNX Runtime switches too; a FlatBuffer ends at 2 GiB
 _TABLE_BYTES = 1200  # the most that a tensor's name and shape take
@@ -37,13 +37,13 @@ def save(
     checkpoint: Checkpoint, path: str, *, external_data: bool = False, force: bool = False
 ) -> None:
     """`force` replaces a file of any kind."""
-    fitted, lost = fit(checkpoint)
+    stored, lost = as_stored(checkpoint)
     if not force:
         check_replaceable(path, ORT_CHECKPOINT)
     if lost:
         message = f"{path}: an ONNX Runtime checkpoint does not store {'; nor '.join(lost)}"
         warnings.warn(message, DataLossWarning, stacklevel=3)
-    inline = Layout(fitted, external=False) if _fits_inline(fitted) else None
+    inline = Layout(stored, external=False) if _fits_inline(stored) else None
     if inline and not external_data:
         _replace(path, inline)
         return
@@ -62,7 +62,7 @@ def save(
                 "without risking both to a power cut; save under a new name"
             )
         _replace(path, inline)
-    external = Layout(fitted, external=True)
+    external = Layout(stored, external=True)
     with replacing(path, alone=True) as file:  # which takes its place only after its data has
         external.write(file)
         with replacing(data) as data_file:
@@ -74,28 +74,28 @@ def _replace(path: str, layout: "Layout") -> None:
         layout.write(file)
 
 
-def _fits_inline(fitted: Checkpoint) -> bool:
-    states = [state for group in fitted.groups for state in group.state.values()]
-    arrays = (array for each in (fitted.params, fitted.frozen, *states) for array in each.values())
-    return fitted.nominal or sum(a.nbytes + _TABLE_BYTES for a in arrays) < _MAX_INLINE_BYTES
+def _fits_inline(stored: Checkpoint) -> bool:
+    states = [state for group in stored.groups for state in group.state.values()]
+    arrays = (array for each in (stored.params, stored.frozen, *states) for array in each.values())
+    return stored.nominal or sum(a.nbytes + _TABLE_BYTES for a in arrays) < _MAX_INLINE_BYTES
 
 
 class Layout:
-    """The tables of a checkpoint that `fit` gave, built in memory, and the place of each tensor.
+    """The tables of a checkpoint from `as_stored`, built in memory, and the place of each tensor.
 
     A FlatBuffer's offsets point forward, so inline tensors can be streamed after the tables.
     """
 
-    def __init__(self, fitted: Checkpoint, external: bool) -> None:
+    def __init__(self, stored: Checkpoint, external: bool) -> None:
         import flatbuffers  # only writing needs it, so `firmstep plan` works without the extra
 
         self._builder = builder = flatbuffers.Builder()
-        self._nominal, self._external = fitted.nominal, external
+        self._nominal, self._external = stored.nominal, external
         self._arrays: list[Array] = []
         self._data_bytes = 0
-        module = self._module(fitted)
-        groups = self._vector(map(self._group, fitted.groups))
-        properties = self._properties(fitted.properties)
+        module = self._module(stored)
+        groups = self._vector(map(self._group, stored.groups))
+        properties = self._properties(stored.properties)
         self._start(Root, {Root.MODULE: module, Root.GROUPS: groups, Root.PROPERTIES: properties})
         builder.PrependInt32Slot(Root.VERSION, schema.VERSION, 0)
         builder.Finish(builder.EndObject(), schema.IDENTIFIER)
@@ -152,8 +152,8 @@ class Layout:
         self._arrays.append(array)
         return self._end()
 
-    def _module(self, fitted: Checkpoint) -> int:
-        params, frozen = self._tensors(fitted.params), self._tensors(fitted.frozen)
+    def _module(self, stored: Checkpoint) -> int:
+        params, frozen = self._tensors(stored.params), self._tensors(stored.frozen)
         self._start(ModuleState, {ModuleState.TRAINABLE: params, ModuleState.FROZEN: frozen})
         self._builder.PrependBoolSlot(ModuleState.NOMINAL, self._nominal, False)
         self._builder.PrependBoolSlot(ModuleState.EXTERNAL, self._external, False)

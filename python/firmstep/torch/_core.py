@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .._base.arguments import choose
 from .._base.errors import BAD_NUMBERS, Error, NonFiniteGradient
 from .._base.tensors import Array, TensorTable, address_of, encode_name
 from .._optimizer.group import Group
@@ -19,12 +18,10 @@ from .._settings import ALGORITHMS
 from ..lowlevel import ffi, lib
 from ._threads import threads_for, torch_threads
 
-_new_tuple = tuple.__new__  # a third of the cost of StepInfo(...)
-
 
 @dataclass(eq=False)
 class Slot:
-    """A parameter, as the core knows it."""
+    """A trained parameter, and the core's record of it."""
 
     parameter: Tensor
     name: str
@@ -43,10 +40,6 @@ class Spec(NamedTuple):
 
 class Core:
     def __init__(self, algorithm: str, specs: list[Spec], options: Mapping[str, Any]) -> None:
-        options = dict(options)
-        self.skips = choose(
-            "nonfinite", options.pop("nonfinite", "raise"), {"raise": False, "skip": True}
-        )
         self.algorithm = ALGORITHMS[algorithm]
         self.slots: dict[int, Slot] = {}  # by the id of the parameter
         self.handle = Handle(algorithm, self._to_c(specs), **options)
@@ -55,7 +48,8 @@ class Core:
         self.report, self._error = ffi.new("fstep_report *"), ffi.new("fstep_error *")
         self._info = ffi.new("fstep_slot_info *")
         self._start, self._size = address_of(self.handle.arena), self.handle.arena.size
-        # While a state dict holds a view of this, no other optimizer is let into the same `arena=`.
+        # The moments are views of `_bytes`, which keeps the handle alive. So no other optimizer is
+        # let into the same `arena=` while a state dict still holds one of them.
         holder = ffi.gc(ffi.cast("char *", self._start), lambda _, handle=self.handle: None)
         self._bytes = ffi.buffer(holder, self._size)
         self._follows_torch = options.get("threads") is None
@@ -140,7 +134,7 @@ class Core:
         return self._info
 
     def set_history(self, slot: Slot, step: int, warm: bool) -> None:
-        """Cannot fail outside a step."""
+        """`warm` says that the moments hold values from earlier steps. Only fails inside a step."""
         lib.fstep_set_slot_history(self.handle.cdata, slot.cdata, step, warm, ffi.NULL)
 
     # ---- Stepping ----
@@ -154,9 +148,9 @@ class Core:
         failed = lib.fstep_step(
             self.handle.cdata, table.cdata, table.count, self.report, self._error
         )
-        if failed and not (self.skips and self._error.reason in BAD_NUMBERS):
+        if failed and not (self.handle.skips and self._error.reason in BAD_NUMBERS):
             raise self._refusal(table)
-        return _new_tuple(StepInfo, (self.report.grad_norm, not failed))
+        return StepInfo(self.report.grad_norm, not failed)
 
     def prepare(self, table: TensorTable) -> None:
         """The first half of a step, which fills in `report`. `commit` or `abort` must follow."""
@@ -178,5 +172,5 @@ class Core:
 
 
 def _zeros(shape: tuple[int, ...]) -> Array:
-    """They take no memory."""
+    """Zeros that take no memory."""
     return np.broadcast_to(np.float32(0), shape)

@@ -20,7 +20,9 @@ from ..lowlevel import lib
 from ._internals import is_sharded, local, sharded_like
 from ._tensors import is_placed_like
 
-SEE_INT8 = 8  # saved under the usual key, or torch's SGD would take the state for a fresh start
+# A state dict has this under the usual key of an int8 moment. If that key were missing, torch's SGD
+# would silently start its momentum afresh.
+SEE_INT8 = 8
 _LARGEST = 2.0**127  # no step makes more, and every state dtype can hold it
 _PIECE = 1 << 18  # weights to convert at a time, so that a load needs little beyond the budget
 

@@ -17,7 +17,7 @@ from .._base.tensors import TensorTable
 from .._optimizer import optimizer as numpy_optimizer
 from .._optimizer.optimizer import Memory, StepInfo
 from .._schedules import Schedule
-from .._settings import CODECS, norm_to_c
+from .._settings import CODECS
 from ..lowlevel import lib
 from ._backward import step_during_backward
 from ._internals import has_step_hooks, is_profiling, tell_schedulers_of_step
@@ -72,7 +72,7 @@ class Optimizer(torch.optim.Optimizer):
         with self._editing(self.state), self._ranks.together():
             self._check_edits(self.param_groups, self.state)
         self._schedules.start(self.param_groups)
-        if ranks.partitioned:  # ZeRO loads the options of the run that saved into these groups
+        if ranks.partitioned:  # ZeRO copies a saved run's options into these groups
             self._refused_keys = {"max_grad_norm"}
 
     def _set_up(
@@ -133,7 +133,7 @@ class Optimizer(torch.optim.Optimizer):
                 self._recover(chosen)
                 raise
             finally:
-                self._undo_edits()  # an applied step has kept them
+                self._undo_edits()  # does nothing if the step was applied, which keeps them
 
     def _update(self, chosen: list[int], table: TensorTable) -> StepInfo:
         """Updates the parameters with these indices."""
@@ -148,9 +148,9 @@ class Optimizer(torch.optim.Optimizer):
         return info
 
     def _recover(self, chosen: list[int]) -> None:
-        """Tells torch of whatever the core has done to these parameters."""
+        """After an interrupt, tells torch of whatever the core has done to these parameters."""
         parameters = self._parameters
-        if chosen and self._live.pending is None:  # or else the edits, and so the step, still wait
+        if chosen and self._live.pending is None:  # with edits pending, nothing was updated yet
             parameters.mark_written(chosen)
             self._live.show(parameters.core, parameters.slots, chosen, self.state)
 
@@ -243,7 +243,7 @@ class Optimizer(torch.optim.Optimizer):
     # ---- Following edits of param_groups and state ----
 
     def _check_edits(self, groups: list[ParamGroup], state: State, loading: bool = False) -> None:
-        """Checks all that was edited, and reserves its memory, until it is kept or undone."""
+        """Checks every edit and reserves its memory. `_keep_edits` or `_undo_edits` must follow."""
         parameters = self._parameters
         for group in groups:
             if not group.keys().isdisjoint(self._refused_keys):
@@ -299,11 +299,11 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def max_grad_norm(self) -> float | None:
-        return float(self._parameters.core.handle.config.max_grad_norm) or None
+        return self._parameters.core.handle.max_grad_norm
 
     @max_grad_norm.setter
     def max_grad_norm(self, norm: float | None) -> None:
-        self._parameters.core.handle.call(lib.fstep_set_max_grad_norm, norm_to_c(norm))
+        self._parameters.core.handle.max_grad_norm = norm
         self._parameters.options["max_grad_norm"] = norm
 
     # ---- Saving and copying ----
@@ -364,7 +364,7 @@ class Optimizer(torch.optim.Optimizer):
 
 
 def _has_own_step(optimizer: Optimizer) -> bool:
-    """Whether a subclass or a wrapper has replaced `step`. A scheduler's wrapper only counts."""
+    """Whether `step` has been replaced, other than by a scheduler, which only notes the calls."""
     patched = vars(optimizer).get("step")
     inner = getattr(patched, "__wrapped__", None) if patched else type(optimizer).step
     return inner is not Optimizer.step

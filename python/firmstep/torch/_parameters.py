@@ -26,7 +26,8 @@ from ._internals import guard, is_sharded, local
 from ._settings import GroupSettings, ParamGroup, outline_of, settings_of
 from ._tensors import addresses, align, any_trained, is_trained, view_of
 
-_ROOM = 2 * lib.FSTEP_MAX_MOMENTS  # times the size of the weights
+# Without a budget, an arena has room for every moment of twice the weights, and a little more.
+_ROOM = 2 * lib.FSTEP_MAX_MOMENTS
 _RECORD_BYTES = 2048  # more than the core needs to describe any tensor and its group
 _SPARE_BYTES = 64 << 20
 _params_of = itemgetter("params")
@@ -34,7 +35,10 @@ _params_of = itemgetter("params")
 
 class Parameters:
     """The core can add parameters and follow them to new memory. For any other change, a new core
-    takes its place, and the state moves over as if it were being loaded."""
+    takes its place, and the state moves over as if it were being loaded.
+
+    `has_history` means that some parameter has state from a step or a load, which must be kept.
+    """
 
     def __init__(self, algorithm: str, options: Mapping[str, Any]) -> None:
         self.algorithm = algorithm
@@ -65,7 +69,7 @@ class Parameters:
             settings.follow(groups[index], self.core)
 
     def mark_written(self, chosen: list[int]) -> None:
-        """So that autograd refuses a graph that saved the old weights."""
+        """Tells autograd of the update, so that it refuses a graph that saved the old weights."""
         written = self._trained
         if len(chosen) != len(written):
             written = list(map(written.__getitem__, chosen))
@@ -93,12 +97,14 @@ class Parameters:
         core.rewind(mark)
 
     def _rebuild_later(self) -> Callable[[], None]:
-        """Builds a core like the present one, which has no history, and does not hold on to it."""
+        """A function that builds the present, unused core again, without keeping it alive."""
         core, specs = self.core, {}
         for group in core.handle.groups():
             settings = core.group(group).settings
             del settings["initial_lr"], settings["step_count"]
-            if "momentum" in settings:  # a buffer outlasts this setting, which each step sets anew
+            # A buffer may be left from before momentum was turned off. Any value above zero lets it
+            # be reserved again, and the next step sets the real one.
+            if "momentum" in settings:
                 settings["momentum"] = 0.5
             specs[group] = Spec(settings, [])
         for slot in core.slots.values():
@@ -116,6 +122,7 @@ class Parameters:
     # ---- Following an edit ----
 
     def arrange(self, groups: list[ParamGroup], has_history: bool) -> None:
+        """Makes the core match the groups, and records what `are_as_before` compares with."""
         self._outline = None
         settings = [settings_of(self.algorithm, group) for group in groups]
         specs = list(map(Spec, settings, _new_slots(groups)))

@@ -34,13 +34,14 @@ class Ranks:
     def __init__(self, process_group: Any = None, zero: Any = None) -> None:
         if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
             raise InvalidArgument(f"process_group must be a ProcessGroup, not {process_group!r}")
+        #: Whether each rank holds other parameters, as under a ZeroRedundancyOptimizer.
         self.partitioned = zero is not None
         self._given = [group for group in [zero.process_group if zero else process_group] if group]
         #: Gathering over each of these in turn reaches every rank. Empty for a lone process.
         self.groups: list[Any] = self._given
 
     def look_for_mesh(self, groups: list[ParamGroup]) -> None:
-        """accelerate puts FSDP2's parameters into an optimizer that it has made before."""
+        """Called after each edit, since accelerate gives an optimizer FSDP2's parameters late."""
         sharded: list[Any] = [p for group in groups for p in group["params"] if is_sharded(p)]
         if any(placement.is_partial() for p in sharded for placement in p.placements):
             raise InvalidArgument("a parameter with a Partial placement cannot be updated in place")
@@ -102,7 +103,7 @@ class Ranks:
             except Error as error:
                 failure = error
         for refusal in self._refusals(failure):
-            if not (core.skips and isinstance(refusal, NonFiniteGradient)):
+            if not (core.handle.skips and isinstance(refusal, NonFiniteGradient)):
                 raise refusal
         return StepInfo(norm, False), factor
 
@@ -166,8 +167,10 @@ def _shards(parameter: Any) -> int:
 
 
 def enclosing_zero() -> Any:
-    """The ZeroRedundancyOptimizer that is constructing this optimizer, if one is. It tells the
-    optimizer nothing, yet gives it only a share of the parameters."""
+    """The ZeroRedundancyOptimizer that is constructing this optimizer, if one is.
+
+    It passes only a share of the parameters and does not say so, so only the call stack shows it.
+    """
     module = sys.modules.get("torch.distributed.optim")
     frame = inspect.currentframe() if module else None
     while module and frame:

@@ -43,7 +43,7 @@ class Schedules:
                 )
 
     def advance(self, groups: list[ParamGroup], grad_norm: float) -> None:
-        """After a step. One that only made state, with no rate and no gradient, does not count."""
+        """After a step, unless it is torch.distributed.checkpoint's, with "lr" set to zero."""
         for group in groups:
             if (schedule := group.get("schedule")) is None:
                 continue

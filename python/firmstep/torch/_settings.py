@@ -61,7 +61,7 @@ def plain(key: str, value: Any) -> Any:
 
 
 def outline_of(group: ParamGroup) -> object:
-    """What `GroupSettings` cannot follow: a change in the parameters or in their moments."""
+    """Changes with the number of parameters or moments, which `GroupSettings` cannot follow."""
     return len(group["params"]), not group.get("amsgrad"), not group.get("momentum")
 
 

@@ -28,9 +28,10 @@ class LiveState:
     def __init__(self) -> None:
         #: By index, each entry that is yet to be taken, and the views that it is for.
         self.pending: dict[int, tuple[Views, Checked]] | None = None
-        self._views: dict[int, Views] = {}  # by the id of each parameter that has history
+        self._views: dict[int, Views] = {}  # by the id of each parameter that has state
         self._counts = np.zeros(0, np.float32)  # each "step" tensor is a cell of this
-        self._to_show: set[int] = set()  # indices whose entries are yet to appear, or are shared
+        # The indices whose entries a step must write: new ones, and those in shared memory.
+        self._to_show: set[int] = set()
         self._seen: State | None = None
 
     @property
@@ -54,7 +55,7 @@ class LiveState:
         self._matrices = [t for t in self._watched if t.ndim > 1]  # t_() changes only the strides
         self._have_the_same_strides = guard(self._matrices)
         self._seen_counts = self._counts.tobytes()
-        # Another process may change shared state, and only a dict shows that it was edited.
+        # Only a dict shows that it was edited, and not if another process edits shared tensors.
         is_shared = any(views.shared for views in self._views.values())
         self._seen = state if isinstance(state, dict) and not is_shared else None
 
@@ -97,7 +98,7 @@ class LiveState:
 
     def count_step(self, core: Core, slots: list[Slot], stepped: list[int], state: State) -> None:
         """As in torch, a parameter's entry appears with its first step."""
-        if not stepped:  # then edits may still wait, and the counts are those from before them
+        if not stepped:  # edits may then be pending, and `_counts` may not match `slots` yet
             return
         if len(stepped) == len(slots):
             self._counts += _ONE

@@ -125,7 +125,7 @@ class Reader:
             raise self.medium.damaged(f"{self._record_name()!r} has an absurd shape") from None
 
     def _read_record(self, offset: int, dtype: Any, shape: tuple[int, ...]) -> Array:
-        """Its values. They and its moments go into the checksum, and its name is overwritten."""
+        """Reads the record's values, and checksums them and its moments. Overwrites its name."""
         values = allocate(dtype, shape, self.name)
         self._record.tensor.data = ffi.from_buffer(values)
         call(lib.fstep_read_record, self.cdata, name=self.name)

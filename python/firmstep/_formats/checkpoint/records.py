@@ -142,6 +142,7 @@ def _summary(checkpoint: Checkpoint) -> Any:
     norm = norm_to_c(checkpoint.max_grad_norm)
     if not norm >= 0:
         raise InvalidArgument(f"max_grad_norm must be positive, not {norm}")
+    # The core takes 0 for no clipping, and -1 for a source that did not record it.
     known = norm or any(group.settings is not None for group in checkpoint.groups)
     state_dtype = choose("state_dtype", checkpoint.state_dtype, STATE_DTYPES)
     return ffi.new(

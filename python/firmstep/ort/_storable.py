@@ -1,4 +1,4 @@
-"""Fits a checkpoint to what ONNX Runtime can store and resume, and says what does not fit."""
+"""Reduces a checkpoint to what ONNX Runtime can store and resume, and says what is lost."""
 
 import numbers
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ class DataLossWarning(UserWarning):
     """Lists what did not cross between firmstep's checkpoint and ONNX Runtime's."""
 
 
-def fit(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
+def as_stored(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
     """The checkpoint as it will be stored, with moments under their stored names, and what it lost.
 
     Raises if a run could not go on from it in the same way, or if a value has no place in it.
@@ -31,18 +31,18 @@ def fit(checkpoint: Checkpoint) -> tuple[Checkpoint, list[str]]:
     if both := checkpoint.params.keys() & checkpoint.frozen.keys():
         raise InvalidArgument(f"{min(both)!r} is both trainable and frozen")
     properties = {_name(key): _property(key, value) for key, value in checkpoint.properties.items()}
-    fitted = replace(
+    stored = replace(
         checkpoint,
         params={name: _tensor(name, value, True) for name, value in checkpoint.params.items()},
         frozen={name: _tensor(name, value, False) for name, value in checkpoint.frozen.items()},
         properties=properties,
     )
-    fitted.groups = _groups(fitted.with_state_dtype("float32"))
+    stored.groups = _groups(stored.with_state_dtype("float32"))
     lost = list(_unstored(checkpoint)) if checkpoint.groups else []
     # NaN differs from itself, but has lost nothing.
     if rounded := [k for k, v in properties.items() if v == v != checkpoint.properties[k]]:
         lost.append(f"the digits past float32 of the properties {rounded}")
-    return fitted, lost
+    return stored, lost
 
 
 def _name(name: str) -> str:
