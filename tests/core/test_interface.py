@@ -6,6 +6,7 @@ import importlib
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import firmstep
@@ -30,6 +31,11 @@ def test_each_exception_has_executorchs_code_and_crosses_processes(kind, code):
     error = pickle.loads(pickle.dumps(kind("why")))
     assert (type(error), str(error), error.code) == (kind, "why", firmstep.Status(code))
     assert isinstance(error, firmstep.Error)
+
+
+def test_a_misspelt_keyword_is_named_with_the_optimizer():
+    with pytest.raises(TypeError, match=r"^AdamW\(\) has no keyword argument 'budgte'"):
+        firmstep.AdamW([np.ones(2, np.float32)], budgte=4096)
 
 
 def test_exceptions_are_also_the_built_in_ones():

@@ -1,8 +1,8 @@
 """What Adam, AdamW and SGD have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, NoReturn, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, NoReturn, TypedDict
 
 from .._base.arguments import number
 from .._base.errors import BAD_NUMBERS, InvalidArgument, call
@@ -19,6 +19,9 @@ from .handle import Handle
 from .live import Live, frozen_to_keep
 from .specs import GroupSpecs, as_group, as_groups
 from .state import State
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 
 class StepInfo(NamedTuple):
@@ -52,6 +55,11 @@ class Options(TypedDict, total=False):
     frozen: Mapping[str, Any] | None
 
 
+def refuse_unknown(optimizer: object, keywords: Set[str]) -> None:
+    if keywords:
+        raise TypeError(f"{type(optimizer).__name__}() has no keyword argument {min(keywords)!r}")
+
+
 _new_tuple = tuple.__new__  # a third of the cost of StepInfo(...)
 
 
@@ -75,20 +83,11 @@ class Optimizer:
     algorithm: ClassVar[str]
 
     def __init__(
-        self,
-        params: Tensors,
-        defaults: Mapping[str, Any],
-        *,
-        budget: int | str | None = None,
-        arena: Any = None,
-        state_dtype: str = "float32",
-        max_grad_norm: float | None = None,
-        nonfinite: str = "raise",
-        defer_state: bool = False,
-        threads: int | Threads | None = None,
-        backend: str | None = None,
-        frozen: Mapping[str, Any] | None = None,
+        self, params: Tensors, defaults: Mapping[str, Any], **options: "Unpack[Options]"
     ) -> None:
+        refuse_unknown(self, options.keys() - Options.__annotations__.keys())
+        for_handle: dict[str, Any] = dict(options)
+        frozen = for_handle.pop("frozen", None)
         self._algorithm = ALGORITHMS[self.algorithm]
         self._defaults = dict(defaults)
         specs = GroupSpecs(self._algorithm, as_groups(params), defaults, as_parameter)
@@ -96,18 +95,7 @@ class Optimizer:
         call(lib.fstep_check_hyper, self._algorithm.cdata, specs.defaults)
         if not specs.tensors:
             raise InvalidArgument("params is empty; was it a generator that is already used up?")
-        self._handle = Handle(
-            self.algorithm,
-            specs,
-            budget=budget,
-            arena=arena,
-            state_dtype=state_dtype,
-            max_grad_norm=max_grad_norm,
-            nonfinite=nonfinite,
-            defer_state=defer_state,
-            threads=threads,
-            backend=backend,
-        )
+        self._handle = Handle(self.algorithm, specs, **for_handle)
         self._params = self._handle.params
         self._groups: list[Group] = []
         self._gradients = GradientCache()

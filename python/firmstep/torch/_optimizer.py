@@ -15,7 +15,7 @@ from .._base.arguments import choose
 from .._base.errors import Error, InvalidArgument, InvalidState
 from .._base.tensors import TensorTable
 from .._optimizer import optimizer as numpy_optimizer
-from .._optimizer.optimizer import Memory, StepInfo
+from .._optimizer.optimizer import Memory, StepInfo, refuse_unknown
 from .._schedules import Schedule
 from .._settings import CODECS
 from ..lowlevel import lib
@@ -61,8 +61,7 @@ class Optimizer(torch.optim.Optimizer):
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], schedule: Schedule | None, options: Options
     ) -> None:
-        if unknown := options.keys() - _KEYWORDS:
-            raise TypeError(f"{type(self).__name__}() has no keyword argument {min(unknown)!r}")
+        refuse_unknown(self, options.keys() - _KEYWORDS)
         if schedule is not None:
             defaults["schedule"] = schedule
         settings_of(algorithm_of(defaults), defaults)
