@@ -216,7 +216,7 @@ MODELS = _by_name(mlp, convnet, motion, autoencoder, ds_cnn, resnet_8, mobilenet
 UNTUNED = _by_name(odd_channels, one_image, depthwise_5x5, dilated, smooth, lstm, unet)
 
 
-def workload(name: str) -> Workload:
-    """With the same weights and batch in every process."""
+def workload(name: str, *rows: int) -> Workload:
+    """With the same weights and batch in every process. Without `rows`, the batch is the usual."""
     torch.manual_seed(0)
-    return (MODELS | UNTUNED)[name]()
+    return (MODELS | UNTUNED)[name](*rows)

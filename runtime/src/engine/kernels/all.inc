@@ -6,6 +6,9 @@
 #include "elementary.inc"
 #include "functions.inc"
 #include "reduce.inc"
+#include "tiles.inc"
+
+#include "batch_norm.inc"
 
 #include "lookup.inc"
 #include "map.inc"

@@ -1,62 +1,18 @@
 /* A map runs a list of elementwise functions and reductions on one tile of its loops at a time,
- * so that what passes between them stays in the first cache. A tile spans the last three loops. */
+ * so that what passes between them stays in the first cache. */
 
 enum {
     MAP_SCRATCH = SIZE_MAX > UINT32_MAX ? 8192 : 200, /* floats */
-    TILE_GRAIN = LANES > 1 ? ROW_LANES : 1,
-    PLANES = 0,
-    ROWS,
-    COLUMNS,
-    TILE_RANK
+    TILE_GRAIN = LANES > 1 ? ROW_LANES : 1
 };
-
-typedef enum slot_kind {
-    IN_PLACE, /* its memory is laid out like a tile */
-    STAGED,   /* it passes through the scratch */
-    SCALAR,
-    REDUCED
-} slot_kind;
-
-typedef struct slot {
-    float *scratch;
-    int32_t strides[TILE_RANK];
-    int32_t held;     /* the offset of what the scratch holds of an input... */
-    uint16_t holding; /* ...and how much, so that a broadcast is copied once */
-    uint8_t kind;
-} slot;
-
-typedef struct tiling {
-    fstep_call *call;
-    nest outer;
-    size_t sizes[TILE_RANK], most[TILE_RANK]; /* of the loops, and of a tile */
-    size_t index[FSTEP_MAX_LOOPS], corner[TILE_RANK], shape[TILE_RANK]; /* of this tile */
-    slot slots[FSTEP_LINKED_SLOTS];
-    stream streams[FSTEP_LINKED_SLOTS];
-} tiling;
-
-/* A tile takes whole inner loops, and a part of the next. */
-FSTEP_INLINE void choose_tile(tiling *t, size_t room) {
-    const fstep_call *call = t->call;
-    t->outer = (nest){0, call->loops - fstep_min(call->loops, TILE_RANK)};
-    for (size_t axis = TILE_RANK, loop = call->loops; axis--;) {
-        t->sizes[axis] = loop ? call->sizes[--loop] : 1;
-        t->most[axis] = fstep_min(t->sizes[axis], room);
-        room = t->most[axis] < t->sizes[axis] ? 1 : (uint32_t)room / (uint32_t)t->most[axis];
-        t->corner[axis] = 0;
-    }
-    for (size_t loop = 0; loop < t->outer.end; ++loop) {
-        t->index[loop] = 0;
-    }
-}
 
 FSTEP_INLINE slot_kind kind_of(tiling *t, size_t index) {
     const fstep_operand *operand = t->call->arrays[index].operand;
     bool dense = operand->dtype == FSTEP_FLOAT32 && operand->region != FSTEP_REGION_NOISE;
     size_t packed = 1;
-    for (size_t axis = TILE_RANK, loop = t->call->loops; axis--; packed *= t->most[axis]) {
-        const int32_t stride = t->slots[index].strides[axis] =
-            loop ? fstep_strides(operand)[--loop] : 0;
-        dense &= t->most[axis] == 1 || stride == (int32_t)packed;
+    note_strides(t, index);
+    for (size_t axis = TILE_RANK; axis--; packed *= t->most[axis]) {
+        dense &= t->most[axis] == 1 || t->slots[index].strides[axis] == (int32_t)packed;
     }
     const bool is_input = index >= t->call->instruction->outputs;
     return is_input && fstep_is_scalar(operand, t->call->loops) ? SCALAR
@@ -97,15 +53,6 @@ FSTEP_INLINE void assign_slots(tiling *t, float *scratch) {
                    : s->kind == REDUCED ? ROW_LANES
                                         : 0;
     }
-}
-
-FSTEP_INLINE ptrdiff_t tile_offset(const tiling *t, size_t index) {
-    const fstep_array *array = &t->call->arrays[index];
-    ptrdiff_t offset = array->first + offset_at(array, t->outer, t->index);
-    for (size_t axis = 0; axis < TILE_RANK; ++axis) {
-        offset += (ptrdiff_t)t->corner[axis] * t->slots[index].strides[axis];
-    }
-    return offset;
 }
 
 /* The tile as `planes` blocks, of which there is one wherever two of its axes can be joined. */
@@ -157,17 +104,6 @@ TARGET static void write_tile(const tiling *t, size_t index) {
     }
 }
 
-/* No earlier tile has reached the results that this one starts with. */
-FSTEP_INLINE bool starts_afresh(const tiling *t, size_t index) {
-    const int32_t *strides = t->slots[index].strides;
-    bool fresh = !t->call->continues && (strides[PLANES] || !t->corner[PLANES]) &&
-                 (strides[ROWS] || !t->corner[ROWS]);
-    for (size_t loop = 0; loop < t->outer.end; ++loop) {
-        fresh &= strides_of(&t->call->arrays[index])[loop] || !t->index[loop];
-    }
-    return fresh;
-}
-
 TARGET static void reduce_tile(const tiling *t, const fstep_operation *operation) {
     const size_t index = operation->result;
     const slot *s = &t->slots[index];
@@ -196,10 +132,7 @@ TARGET static void reduce_tile(const tiling *t, const fstep_operation *operation
 
 FSTEP_INLINE void map_tile(tiling *t) {
     const fstep_instruction *instruction = t->call->instruction;
-    size_t count = 1;
-    for (size_t axis = 0; axis < TILE_RANK; ++axis) {
-        count *= t->shape[axis] = fstep_min(t->most[axis], t->sizes[axis] - t->corner[axis]);
-    }
+    const size_t count = measure_tile(t);
     for (size_t index = 0; index < instruction->operands; ++index) {
         slot *s = &t->slots[index];
         if (s->kind == IN_PLACE) {
@@ -229,20 +162,13 @@ FSTEP_INLINE void map_tile(tiling *t) {
     }
 }
 
-FSTEP_INLINE bool next_tile(tiling *t) {
-    for (size_t axis = TILE_RANK; axis--;) {
-        if ((t->corner[axis] += t->most[axis]) < t->sizes[axis]) {
-            return true;
-        }
-        t->corner[axis] = 0;
-    }
-    return advance(t->call, t->outer, t->index);
-}
-
 TARGET static bool map(fstep_call *call) {
     _Alignas(FSTEP_LINE) float scratch[MAP_SCRATCH];
     tiling t;
     t.call = call;
+    if (HAS_SHORTCUTS && take_shortcut(&t)) {
+        return true;
+    }
     assign_slots(&t, scratch);
     do {
         map_tile(&t);

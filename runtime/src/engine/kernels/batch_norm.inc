@@ -1,0 +1,198 @@
+/* Batch norm does little to each of very many values, so a map would spend most of its time on
+ * passing them through the scratch. Its usual maps are listed here, and the C compiler turns each
+ * list into one loop that works in registers. The operations are the same, and so are the bits. */
+
+enum {
+    HAS_SHORTCUTS = LANES > 1 && !FSTEP_COMPACT,
+    SHORTCUT_SLOTS = 9,
+    SHORTCUT_TILE = 8192, /* floats */
+    FEWEST_CHANNELS = 8   /* fewer would leave too many lanes idle */
+};
+
+typedef struct shortcut {
+    uint8_t outputs, operands, count;
+    uint8_t per_channel; /* a bit for each operand that is the same in every row */
+    fstep_operation operations[6];
+} shortcut;
+
+/* clang-format off */
+#define UNARY(kind, to, a) {FSTEP_FUNCTION_##kind, to, {a, a, a}}
+#define BINARY(kind, to, a, b) {FSTEP_FUNCTION_##kind, to, {a, b, a}}
+#define FUSED(to, a, b, c) {FSTEP_FUNCTION_FUSED, to, {a, b, c}}
+
+static const shortcut shortcuts[] = {
+    /* The sum of x - first, and that of (x - mean)^2. */
+    {1, 3, 2, 0x05, {BINARY(SUBTRACT, 3, 1, 2), UNARY(SUM, 0, 3)}},
+    {1, 3, 3, 0x05, {BINARY(SUBTRACT, 3, 1, 2), BINARY(MULTIPLY, 3, 3, 3), UNARY(SUM, 0, 3)}},
+    /* (x - mean) * scale + bias: by itself, with a ReLU, and with a residual before that. */
+    {1, 5, 2, 0x1C, {BINARY(SUBTRACT, 5, 1, 2), FUSED(0, 5, 3, 4)}},
+    {1, 5, 3, 0x1C, {BINARY(SUBTRACT, 5, 1, 2), FUSED(5, 5, 3, 4), UNARY(RELU, 0, 5)}},
+    {1, 6, 4, 0x1C, {BINARY(SUBTRACT, 6, 1, 2), FUSED(6, 6, 3, 4), BINARY(ADD, 6, 6, 5),
+                     UNARY(RELU, 0, 6)}},
+    /* The sums of g and of g * (x - mean): by themselves, and after a ReLU's gradient. */
+    {2, 5, 4, 0x13, {UNARY(SUM, 0, 2), BINARY(SUBTRACT, 5, 3, 4), BINARY(MULTIPLY, 5, 2, 5),
+                     UNARY(SUM, 1, 5)}},
+    {3, 7, 5, 0x46, {BINARY(GATE, 0, 3, 4), UNARY(SUM, 1, 0), BINARY(SUBTRACT, 7, 5, 6),
+                     BINARY(MULTIPLY, 7, 0, 7), UNARY(SUM, 2, 7)}},
+    /* The input's gradient, g * a + (x - mean) * b + c: by itself, and with its sum for a bias. */
+    {1, 7, 3, 0x74, {BINARY(SUBTRACT, 7, 3, 4), FUSED(7, 7, 5, 6), FUSED(0, 1, 2, 7)}},
+    {2, 8, 4, 0xEA, {BINARY(SUBTRACT, 8, 4, 5), FUSED(8, 8, 6, 7), FUSED(0, 2, 3, 8),
+                     UNARY(SUM, 1, 0)}},
+};
+/* clang-format on */
+
+#define SHORTCUTS (sizeof shortcuts / sizeof *shortcuts)
+
+FSTEP_INLINE bool is_per_channel(const shortcut *s, size_t index) {
+    return s->per_channel >> index & 1;
+}
+
+FSTEP_INLINE floats result_of(const fstep_operation *operation, const floats *x) {
+    const uint8_t *arguments = operation->arguments;
+    const floats a = x[arguments[0]], b = x[arguments[1]], c = x[arguments[2]];
+    switch (operation->function) {
+    case FSTEP_FUNCTION_SUM:
+        return x[operation->result] + a;
+    case FSTEP_FUNCTION_ADD:
+        return add_formula(a, b, c);
+    case FSTEP_FUNCTION_SUBTRACT:
+        return subtract_formula(a, b, c);
+    case FSTEP_FUNCTION_MULTIPLY:
+        return multiply_formula(a, b, c);
+    case FSTEP_FUNCTION_RELU:
+        return relu_formula(a, b, c);
+    case FSTEP_FUNCTION_GATE:
+        return gate_formula(a, b, c);
+    default:
+        return fused_formula(a, b, c);
+    }
+}
+
+FSTEP_INLINE floats load_lanes(const float *from, size_t lanes) {
+    return lanes == LANES ? load(from) : load_some(from, lanes);
+}
+
+/* Every row of the tile, for `vectors` of `lanes` channels each from `column` on. What is the same
+ * in every row stays in registers. `fresh` has a bit for each sum that starts here. */
+FSTEP_INLINE void normalise_strip(const shortcut *s, size_t vectors, size_t lanes, const tiling *t,
+                                  size_t column, unsigned fresh) {
+    floats x[4][SHORTCUT_SLOTS];
+    float *corners[SHORTCUT_SLOTS];
+    ptrdiff_t row_strides[SHORTCUT_SLOTS];
+    FSTEP_UNROLL
+    for (size_t i = 0; i < s->operands; ++i) {
+        corners[i] = t->streams[i].values + column;
+        row_strides[i] = t->slots[i].strides[ROWS];
+        FSTEP_UNROLL
+        for (size_t v = 0; v < vectors; ++v) {
+            const bool reads = is_per_channel(s, i) && !(i < s->outputs && fresh >> i & 1);
+            x[v][i] = reads ? load_lanes(corners[i] + v * LANES, lanes) : spread(0);
+        }
+    }
+    const ptrdiff_t planes = (ptrdiff_t)t->shape[PLANES], rows = (ptrdiff_t)t->shape[ROWS];
+    for (ptrdiff_t plane = 0; plane < planes; ++plane) {
+        float *firsts[SHORTCUT_SLOTS];
+        FSTEP_UNROLL
+        for (size_t i = 0; i < s->operands; ++i) {
+            firsts[i] = corners[i] + plane * t->slots[i].strides[PLANES];
+        }
+        for (ptrdiff_t row = 0; row < rows; ++row) {
+            FSTEP_UNROLL
+            for (size_t v = 0; v < vectors; ++v) {
+                FSTEP_UNROLL
+                for (size_t i = s->outputs; i < s->operands; ++i) {
+                    if (!is_per_channel(s, i)) {
+                        x[v][i] = load_lanes(firsts[i] + row * row_strides[i] + v * LANES, lanes);
+                    }
+                }
+                FSTEP_UNROLL
+                for (size_t k = 0; k < s->count; ++k) {
+                    x[v][s->operations[k].result] = result_of(&s->operations[k], x[v]);
+                }
+                if (!is_per_channel(s, 0)) { /* any further outputs are sums */
+                    store_some(firsts[0] + row * row_strides[0] + v * LANES, x[v][0], lanes);
+                }
+            }
+        }
+    }
+    FSTEP_UNROLL
+    for (size_t i = 0; i < s->outputs; ++i) {
+        FSTEP_UNROLL
+        for (size_t v = 0; v < vectors; ++v) {
+            if (is_per_channel(s, i)) {
+                store_some(corners[i] + v * LANES, x[v][i], lanes);
+            }
+        }
+    }
+}
+
+FSTEP_INLINE void normalise_tile(const shortcut *s, const tiling *t, unsigned fresh) {
+    const size_t columns = t->shape[COLUMNS];
+    size_t column = 0;
+    for (; REGISTERS > 16 && column + 4 * LANES <= columns; column += 4 * LANES) {
+        normalise_strip(s, 4, LANES, t, column, fresh);
+    }
+    for (; column + 2 * LANES <= columns; column += 2 * LANES) {
+        normalise_strip(s, 2, LANES, t, column, fresh);
+    }
+    for (; column + LANES <= columns; column += LANES) {
+        normalise_strip(s, 1, LANES, t, column, fresh);
+    }
+    if (column < columns) {
+        normalise_strip(s, 1, columns - column, t, column, fresh);
+    }
+}
+
+FSTEP_INLINE bool suits(const shortcut *s, const fstep_call *call) {
+    const fstep_instruction *map = call->instruction;
+    if (map->operands != s->operands || map->operations != s->count || map->outputs != s->outputs ||
+        __builtin_memcmp(fstep_operations(map), s->operations, s->count * sizeof *s->operations)) {
+        return false;
+    }
+    for (size_t i = 0; i < s->operands; ++i) {
+        const fstep_operand *operand = call->arrays[i].operand;
+        const int32_t *last = fstep_strides(operand) + call->loops - 1;
+        if (operand->dtype != FSTEP_FLOAT32 || is_noise(operand) || last[0] != 1 ||
+            (is_per_channel(s, i) && last[-1])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Returns false if the map is not in the list. */
+TARGET FSTEP_NOINLINE static bool take_shortcut(tiling *t) {
+    const fstep_call *call = t->call;
+    if (call->loops < 2 || call->sizes[call->loops - 1] < FEWEST_CHANNELS) {
+        return false;
+    }
+    size_t which = 0;
+    while (!suits(&shortcuts[which], call)) {
+        if (++which == SHORTCUTS) {
+            return false;
+        }
+    }
+    const shortcut *s = &shortcuts[which];
+    choose_tile(t, SHORTCUT_TILE);
+    for (size_t i = 0; i < s->operands; ++i) {
+        note_strides(t, i);
+        if (is_per_channel(s, i) && t->slots[i].strides[PLANES]) {
+            t->most[PLANES] = 1;
+        }
+    }
+    do {
+        unsigned fresh = 0;
+        measure_tile(t);
+        for (size_t i = 0; i < s->operands; ++i) {
+            t->streams[i].values = floats_at(&call->arrays[i], tile_offset(t, i));
+            fresh |= (unsigned)(i < s->outputs && starts_afresh(t, i)) << i;
+        }
+        FSTEP_UNROLL
+        for (size_t k = 0; k < SHORTCUTS; ++k) { /* unrolled, so that each has a loop of its own */
+            if (k == which) {
+                normalise_tile(&shortcuts[k], t, fresh);
+            }
+        }
+    } while (next_tile(t));
+    return true;
+}
