@@ -76,8 +76,8 @@ typedef struct fstep_stage {
     uint32_t extent;
     uint8_t per_row; /* the extent is multiplied by the rows of the batch */
     uint8_t threaded;
-    uint8_t ordered; /* some of its instructions are */
-    uint8_t unused;
+    uint8_t ordered;   /* some of its instructions are */
+    uint8_t heavy;     /* so much work that threads share each instruction, if the extent is 1 */
     uint32_t slice;    /* the most that a thread takes at once... */
     uint32_t capacity; /* ...and that all threads take together */
     /* Local memory starts here in the work memory, with `local_size` floats for each of those. */

@@ -27,21 +27,31 @@ def with_frozen_weights_read_as(dtype, width):
     return draft
 
 
+def with_heavy_stages(name, folder):
+    """Threads then share each instruction of a single row."""
+    draft = Draft(name)
+    assert draft.header.routines[lib.FSTEP_TRAINING].fewest_rows == 1
+    for instruction in draft.instructions():
+        instruction.stage.heavy = True
+    return draft.save(folder / f"heavy {name}.fprog")
+
+
 def test_no_access_strays_and_nothing_is_undefined(tmp_path):
     small = [
         with_frozen_weights_read_as(dtype, width).save(tmp_path / f"{width}.fprog")
         for dtype, width in ((lib.FSTEP_BFLOAT16, 2), (lib.FSTEP_INT8, 1))
     ]
     harness = build(tmp_path / "run", *SANITIZERS, "-Og", "-g1", *SOURCES, "-pthread", "-lm")
-    digests = run(harness, *PATHS, *small).splitlines()
-    assert len(set(digests)) == len(PATHS) + len(small)
+    *digests, heavy = run(harness, *small, *PATHS, with_heavy_stages("sliced", tmp_path)).split()
+    assert len(set(digests)) == len(PATHS) + len(small) and heavy == digests[-1]
 
 
 def test_threads_do_not_race(tmp_path):
     options = "-Og", "-fsanitize=thread", "-DREAL_THREADS", "-pthread", "-lm"
     harness = build(tmp_path / "run", *SOURCES, *options)
     fixed_addresses = "setarch", "-R"  # which an older ThreadSanitizer needs
-    assert len(run(*fixed_addresses, harness, *PATHS[2:]).splitlines()) == 2
+    paths = [with_heavy_stages(name, tmp_path) for name in NAMES[2:]]
+    assert len(run(*fixed_addresses, harness, *paths).splitlines()) == 2
 
 
 # ---- The verifier ----

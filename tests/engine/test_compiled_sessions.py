@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 import firmstep
 from firmstep import InvalidArgument, InvalidExternalData
+from firmstep._compiler import build
 from support.pages import sample
 from support.programs import snapshot
 
@@ -99,6 +100,17 @@ def test_fit_refuses_a_checkpoint_from_other_arithmetic_or_frozen_weights(tmp_pa
     for other in ((nn.Tanh(), 1), (nn.ReLU(), 2)):
         with pytest.raises(InvalidExternalData, match="differs in its program"):
             fit(*other)
+
+
+def test_a_checkpoint_resumes_after_an_upgrade_has_changed_the_graph(tmp_path, monkeypatch):
+    def fit(activation, epochs):
+        session = compiled(nn.Sequential(nn.Linear(4, 2), activation), data).session()
+        return session.fit(*data, epochs=epochs, checkpoint=tmp_path / "run.fstep")
+
+    data = torch.randn(6, 4), torch.randint(2, (6,))
+    first = fit(nn.ReLU(), 1)
+    monkeypatch.setattr(build, "REVISION", build.REVISION + 1)
+    assert fit(nn.Threshold(0, 0), 2)[:1] == first
 
 
 # ---- The same bits ----

@@ -242,6 +242,7 @@ def _stage_header(layout: Layout, number: int, instructions: int) -> bytes:
         per_row=isinstance(stage.extent, Rows),
         threaded=stage.is_worth_threads,
         ordered=any(member.ordered for member in stage.members),
+        heavy=stage.is_heavy,
         slice=local.slice,
         capacity=local.capacity if local.size else most(stage.extent) + 1,
         local_offset=layout.offsets.get(number, 0),

@@ -16,6 +16,10 @@ from .trace import FrontEnd, Trace
 
 LOSS, PREDICTION = "loss", "prediction"
 
+REVISION = 2
+"""Raise it with any release that gives some model another graph, and so another `identity`.
+Identities are compared only within a revision, so that an upgrade refuses no checkpoint."""
+
 
 @dataclass(frozen=True)
 class Model:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .shapes import Rows, Size, most
 from .steps import Access, Buffer, Step, once_per_step
-from .timing import LIGHT, WORTH_THREADS, cycles, cycles_per_slice
+from .timing import LIGHT, WORTH_MEETING, WORTH_THREADS, cycles, cycles_per_slice
 
 _VECTOR = 16  # a slice of a step's last loop is made of whole vectors
 
@@ -49,6 +49,11 @@ class Stage:
     @property
     def is_worth_threads(self) -> bool:
         return self.extent != 1 and self.cycles >= WORTH_THREADS
+
+    @property
+    def is_heavy(self) -> bool:
+        """Threads gain on a single row too, though they must then meet after every step."""
+        return self.cycles / most(self.extent) / len(self.members) >= WORTH_MEETING
 
 
 def find_stages(steps: Sequence[Step], slicing: Slicing) -> list[Stage]:

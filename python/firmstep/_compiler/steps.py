@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -74,10 +75,19 @@ def covers(access: Access, shape: Shape) -> bool:
 
 
 def natural_order(shape: Shape, expression: Expression) -> Ints:
-    """The loops that walk an expression's operands as they lie in memory."""
-    whole = [a for a in accesses(expression) if covers(a, shape) and a.buffer.region != "noise"]
-    whole.sort(key=lambda access: access.buffer.region != "work")
-    return memory_order(shape, whole[0].strides) if whole else rows_first(shape, range(len(shape)))
+    """The loops that walk an expression's largest operand as it lies in memory."""
+
+    def merit(access: Access) -> tuple[int, bool]:
+        moving = (size for size, stride in zip(shape, access.strides, strict=True) if stride)
+        return elements(moving), access.buffer.region == "work"
+
+    stored = (access for access in accesses(expression) if access.buffer.region != "noise")
+    largest = max(stored, key=merit, default=None)
+    if not largest:
+        return rows_first(shape, range(len(shape)))
+    # An axis along which it stays put goes with the axis before it.
+    strides = accumulate(largest.strides, lambda before, own: own or before, initial=1 << 62)
+    return memory_order(shape, tuple(strides)[1:])
 
 
 @dataclass(frozen=True, eq=False)

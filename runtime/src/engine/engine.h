@@ -47,6 +47,8 @@ typedef struct fstep_slice {
     size_t worker; /* whose local memory it uses */
     size_t begin, count;
     fstep_fault fault;
+    /* If threads share the slice: cuts a call down to this thread's part. False if it has none. */
+    bool (*narrow)(const struct fstep_slice *slice, fstep_call *call);
 } fstep_slice;
 
 /* Divides, rounding up. */

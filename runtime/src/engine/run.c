@@ -1,12 +1,14 @@
 /* The interpreter: checks a batch, then calls a kernel for each instruction of each stage. */
 #include "engine.h"
 
-/* With eight channels or fewer, AVX-512's vectors would be half empty, and AVX2's are quicker. */
+/* With eight channels or fewer, AVX-512's vectors would be half empty, and AVX2's are quicker.
+ * A map packs rows of fewer than eight side by side, and so fills any vector. */
 static fstep_kernel *kernel_for(const fstep_engine *engine, const fstep_call *call) {
     const size_t kind = call->instruction->kernel;
 #if FSTEP_HAS_AVX
-    if (engine->kernels == fstep_engine_kernels_avx512 && kind != FSTEP_KERNEL_MAP &&
-        call->sizes[call->loops - 1] <= 8) {
+    const size_t channels = call->sizes[call->loops - 1];
+    if (engine->kernels == fstep_engine_kernels_avx512 &&
+        (channels == 8 || (channels < 8 && kind != FSTEP_KERNEL_MAP))) {
         return fstep_engine_kernels_avx2[kind];
     }
 #endif
@@ -40,6 +42,9 @@ void fstep_run_instruction(const fstep_job *job, const fstep_instruction *instru
             array->first +=
                 (ptrdiff_t)(slice->begin * sizes[split]) * fstep_strides(operand)[split];
         }
+    }
+    if (slice->narrow && !slice->narrow(slice, &call)) {
+        return;
     }
     if (!kernel_for(job->engine, &call)(&call) && !slice->fault.layer) {
         slice->fault.layer = fstep_get_program_text(job->engine->program, instruction->layer);

@@ -19,8 +19,8 @@ static void agree(const fstep_program *program, const setup *how, outcome expect
 }
 
 #ifdef REAL_THREADS
-static uint32_t digest_of_runs(const fstep_program *program) {
-    setup how = {.rows = program->most_rows};
+static uint32_t digest_on_pools(const fstep_program *program, size_t rows) {
+    setup how = {.rows = rows};
     const outcome expected = exercise(program, &how);
     for (how.threads = 2; how.threads <= 3; ++how.threads) {
         how.parallel_for = fstep_pool_for;
@@ -29,6 +29,11 @@ static uint32_t digest_of_runs(const fstep_program *program) {
         fstep_pool_destroy(how.context);
     }
     return expected.digest;
+}
+
+static uint32_t digest_of_runs(const fstep_program *program) {
+    return digest_on_pools(program, program->most_rows) ^
+           digest_on_pools(program, program->routines[FSTEP_TRAINING].fewest_rows);
 }
 #else
 static uint32_t digest_of_runs(const fstep_program *program) {
@@ -44,6 +49,8 @@ static uint32_t digest_of_runs(const fstep_program *program) {
     how = (setup){.rows = program->routines[FSTEP_TRAINING].fewest_rows};
     const outcome shortest = exercise(program, &how);
     REQUIRE(!full.refusals && !shortest.refusals);
+    how.parallel_for = last_task_first;
+    how.threads = 3;
     for (how.backend = FSTEP_SCALAR; how.backend <= FSTEP_AVX512; ++how.backend) {
         how.misalignment += 13;
         how.regions_apart = true;

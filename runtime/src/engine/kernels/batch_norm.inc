@@ -5,6 +5,7 @@
 enum {
     HAS_SHORTCUTS = LANES > 1 && !FSTEP_COMPACT,
     SHORTCUT_SLOTS = 9,
+    STRIP = 2,            /* vectors side by side */
     SHORTCUT_TILE = 8192, /* floats */
     FEWEST_CHANNELS = 8   /* fewer would leave too many lanes idle */
 };
@@ -68,15 +69,15 @@ FSTEP_INLINE floats result_of(const fstep_operation *operation, const floats *x)
     }
 }
 
-FSTEP_INLINE floats load_lanes(const float *from, size_t lanes) {
-    return lanes == LANES ? load(from) : load_some(from, lanes);
+FSTEP_INLINE floats load_lanes(const float *from, size_t some) {
+    return some == LANES ? load(from) : load_some(from, some);
 }
 
-/* Every row of the tile, for `vectors` of `lanes` channels each from `column` on. What is the same
+/* Every row of the tile, for `vectors` of `some` channels each from `column` on. What is the same
  * in every row stays in registers. `fresh` has a bit for each sum that starts here. */
-FSTEP_INLINE void normalise_strip(const shortcut *s, size_t vectors, size_t lanes, const tiling *t,
+FSTEP_INLINE void normalise_strip(const shortcut *s, size_t vectors, size_t some, const tiling *t,
                                   size_t column, unsigned fresh) {
-    floats x[4][SHORTCUT_SLOTS];
+    floats x[STRIP][SHORTCUT_SLOTS];
     float *corners[SHORTCUT_SLOTS];
     ptrdiff_t row_strides[SHORTCUT_SLOTS];
     FSTEP_UNROLL
@@ -86,7 +87,7 @@ FSTEP_INLINE void normalise_strip(const shortcut *s, size_t vectors, size_t lane
         FSTEP_UNROLL
         for (size_t v = 0; v < vectors; ++v) {
             const bool reads = is_per_channel(s, i) && !(i < s->outputs && fresh >> i & 1);
-            x[v][i] = reads ? load_lanes(corners[i] + v * LANES, lanes) : spread(0);
+            x[v][i] = reads ? load_lanes(corners[i] + v * LANES, some) : spread(0);
         }
     }
     const ptrdiff_t planes = (ptrdiff_t)t->shape[PLANES], rows = (ptrdiff_t)t->shape[ROWS];
@@ -102,7 +103,7 @@ FSTEP_INLINE void normalise_strip(const shortcut *s, size_t vectors, size_t lane
                 FSTEP_UNROLL
                 for (size_t i = s->outputs; i < s->operands; ++i) {
                     if (!is_per_channel(s, i)) {
-                        x[v][i] = load_lanes(firsts[i] + row * row_strides[i] + v * LANES, lanes);
+                        x[v][i] = load_lanes(firsts[i] + row * row_strides[i] + v * LANES, some);
                     }
                 }
                 FSTEP_UNROLL
@@ -110,7 +111,7 @@ FSTEP_INLINE void normalise_strip(const shortcut *s, size_t vectors, size_t lane
                     x[v][s->operations[k].result] = result_of(&s->operations[k], x[v]);
                 }
                 if (!is_per_channel(s, 0)) { /* any further outputs are sums */
-                    store_some(firsts[0] + row * row_strides[0] + v * LANES, x[v][0], lanes);
+                    store_some(firsts[0] + row * row_strides[0] + v * LANES, x[v][0], some);
                 }
             }
         }
@@ -120,7 +121,7 @@ FSTEP_INLINE void normalise_strip(const shortcut *s, size_t vectors, size_t lane
         FSTEP_UNROLL
         for (size_t v = 0; v < vectors; ++v) {
             if (is_per_channel(s, i)) {
-                store_some(corners[i] + v * LANES, x[v][i], lanes);
+                store_some(corners[i] + v * LANES, x[v][i], some);
             }
         }
     }
@@ -129,18 +130,30 @@ FSTEP_INLINE void normalise_strip(const shortcut *s, size_t vectors, size_t lane
 FSTEP_INLINE void normalise_tile(const shortcut *s, const tiling *t, unsigned fresh) {
     const size_t columns = t->shape[COLUMNS];
     size_t column = 0;
-    for (; REGISTERS > 16 && column + 4 * LANES <= columns; column += 4 * LANES) {
-        normalise_strip(s, 4, LANES, t, column, fresh);
+    for (; column + STRIP * LANES <= columns; column += STRIP * LANES) {
+        normalise_strip(s, STRIP, LANES, t, column, fresh);
     }
-    for (; column + 2 * LANES <= columns; column += 2 * LANES) {
-        normalise_strip(s, 2, LANES, t, column, fresh);
+    for (; column < columns; column += LANES) {
+        normalise_strip(s, 1, fstep_min(LANES, columns - column), t, column, fresh);
     }
-    for (; column + LANES <= columns; column += LANES) {
-        normalise_strip(s, 1, LANES, t, column, fresh);
+}
+
+/* Each case has a constant entry of the list, and so gets loops of its own. */
+FSTEP_INLINE void run_shortcut(size_t which, const tiling *t, unsigned fresh) {
+    _Static_assert(SHORTCUTS == 9, "each needs a case");
+    /* clang-format off */
+    switch (which) {
+    case 0: normalise_tile(&shortcuts[0], t, fresh); break;
+    case 1: normalise_tile(&shortcuts[1], t, fresh); break;
+    case 2: normalise_tile(&shortcuts[2], t, fresh); break;
+    case 3: normalise_tile(&shortcuts[3], t, fresh); break;
+    case 4: normalise_tile(&shortcuts[4], t, fresh); break;
+    case 5: normalise_tile(&shortcuts[5], t, fresh); break;
+    case 6: normalise_tile(&shortcuts[6], t, fresh); break;
+    case 7: normalise_tile(&shortcuts[7], t, fresh); break;
+    default: normalise_tile(&shortcuts[8], t, fresh);
     }
-    if (column < columns) {
-        normalise_strip(s, 1, columns - column, t, column, fresh);
-    }
+    /* clang-format on */
 }
 
 FSTEP_INLINE bool suits(const shortcut *s, const fstep_call *call) {
@@ -149,7 +162,13 @@ FSTEP_INLINE bool suits(const shortcut *s, const fstep_call *call) {
         __builtin_memcmp(fstep_operations(map), s->operations, s->count * sizeof *s->operations)) {
         return false;
     }
+    const fstep_array *output = call->arrays;
     for (size_t i = 0; i < s->operands; ++i) {
+        /* In place, a row narrower than a vector would have to wait for the last row's store. */
+        if (i && call->sizes[call->loops - 1] < LANES && call->arrays[i].first == output->first &&
+            call->arrays[i].region == output->region) {
+            return false;
+        }
         const fstep_operand *operand = call->arrays[i].operand;
         const int32_t *last = fstep_strides(operand) + call->loops - 1;
         if (operand->dtype != FSTEP_FLOAT32 || is_noise(operand) || last[0] != 1 ||
@@ -187,12 +206,7 @@ TARGET FSTEP_NOINLINE static bool take_shortcut(tiling *t) {
             t->streams[i].values = floats_at(&call->arrays[i], tile_offset(t, i));
             fresh |= (unsigned)(i < s->outputs && starts_afresh(t, i)) << i;
         }
-        FSTEP_UNROLL
-        for (size_t k = 0; k < SHORTCUTS; ++k) { /* unrolled, so that each has a loop of its own */
-            if (k == which) {
-                normalise_tile(&shortcuts[k], t, fresh);
-            }
-        }
+        run_shortcut(which, t, fresh);
     } while (next_tile(t));
     return true;
 }
