@@ -1,6 +1,7 @@
 """Measures branch coverage of runtime/src under the C and core tests. Needs clang and llvm.
 
-Fails below the target, or if a place that makes an error never ran. Arguments go to pytest.
+Fails if the whole or the engine alone is below the target, or if a place that makes an error
+never ran. Arguments go to pytest.
 """
 
 import bisect
@@ -87,13 +88,17 @@ def main():
     listing = llvm_cov("show", "--show-branches=count", "--show-expansions")
     (WORK / "listing.txt").write_text(listing)
     rows = [line.split() for line in llvm_cov("report").splitlines() if "%" in line]
-    for name, *_, branches, missed, percent in rows:
-        print(f"{name:28} {int(branches) - int(missed):5} of {branches:>5} branches {percent:>8}")
+    counts = {name: (int(total) - int(missed), int(total)) for name, *_, total, missed, _ in rows}
+    engine = [pair for name, pair in counts.items() if name.startswith("engine/")]
+    counts["ENGINE"] = tuple(map(sum, zip(*engine, strict=True)))
+    percents = {name: 100 * taken / total for name, (taken, total) in counts.items() if total}
+    for name, percent in percents.items():
+        print(f"{name:30} {counts[name][0]:5} of {counts[name][1]:5} branches {percent:7.2f}%")
     files = json.loads(llvm_cov("export", "--skip-functions"))["data"][0]["files"]
     untaken = [place for file in files for place in untaken_errors(file)]
     print(f"Error returns never taken: {len(untaken)}", *untaken, sep="\n")
     print(f"Each line and branch is in {WORK}/listing.txt")
-    return bool(untaken) or float(rows[-1][-1].rstrip("%")) < TARGET_PERCENT
+    return bool(untaken) or min(percents["TOTAL"], percents["ENGINE"]) < TARGET_PERCENT
 
 
 if __name__ == "__main__":

@@ -25,11 +25,10 @@ const fstep_program_tensor *fstep_get_program_tensor(const fstep_program *progra
 const char *fstep_get_program_text(const fstep_program *program, uint32_t offset);
 
 /* What a program asks of the runtime: a bit for each kernel, function, dtype and region in it.
- * A build leaves out what src/engine/linked.h does not list, and refuses a program that needs it.
- */
+ * A build has only what src/engine/linked.h lists, and refuses a program that needs more. */
 typedef struct fstep_needs {
     uint32_t kernels, functions, dtypes, regions;
-    uint32_t slots; /* not bits, but the most that an instruction has, which decides the stack */
+    uint32_t slots; /* a count: the most in one instruction. It decides the size of the stack */
 } fstep_needs;
 
 fstep_needs fstep_get_needs(const fstep_program *program);
@@ -60,7 +59,7 @@ fstep_status fstep_create_predictor(const fstep_program *program, fstep_backend 
 /* `threads` is how many tasks `parallel_for` runs at once. No result depends on it. */
 void fstep_set_engine_threads(fstep_engine *engine, fstep_parallel_for parallel_for, void *context,
                               size_t threads);
-/* Optional: what a thread calls while it waits for another, so that that one can have its CPU. */
+/* Optional. A thread that waits for another calls `yield`, which should give up the CPU. */
 void fstep_set_engine_yield(fstep_engine *engine, void (*yield)(void));
 
 /* The memory of a weight, buffer or counter, and that of a weight's gradient. Gradients last until
@@ -113,7 +112,7 @@ fstep_status fstep_flush(fstep_engine *engine, fstep_optimizer *optimizer, fstep
 /* Drops the pending batches, and puts the buffers and counters back as they were before them. */
 void fstep_discard(fstep_engine *engine);
 
-/* Its `batches` are the pending ones. */
+/* The sum of the gradients. Its `batches` says how many are pending. */
 fstep_sum *fstep_get_engine_sum(fstep_engine *engine);
 
 /* ---- Checkpoints --------------------------------------------------------------------------- */
@@ -131,8 +130,9 @@ fstep_status fstep_load_engine(fstep_engine *engine, fstep_optimizer *optimizer,
 
 /* cdef: end */
 
-/* What fstep_engine_bytes and fstep_predictor_bytes give, for the header of a C folder. `tensors`
- * and `axes` count those of the weights, buffers and counters. It may change. */
+/* What fstep_engine_bytes and fstep_predictor_bytes give, as a constant. `tensors` and `axes` count
+ * those of the weights, buffers and counters. Only generated headers should use it: it may change.
+ */
 #define FSTEP_ENGINE_BYTES(state_bytes, work_floats, tensors, axes)                                \
     (FSTEP_LINE - 1 + FSTEP_ROUND_UP(state_bytes, FSTEP_LINE) +                                    \
      FSTEP_ROUND_UP(4ULL * (work_floats), 8) + FSTEP_ENGINE_RECORD_BYTES(tensors, axes))

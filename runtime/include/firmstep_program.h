@@ -41,7 +41,7 @@ typedef struct fstep_program {
     uint32_t size;
     uint32_t most_rows;
     uint32_t input_count; /* the tensors start with the inputs, and then the output */
-    uint32_t noise_count; /* where in the state the int64 is that noise depends on, in bytes */
+    uint32_t noise_count; /* the place in the state, in bytes, of the int64 that seeds the noise */
     fstep_section tensors;
     fstep_section text;  /* names, each ending in NUL */
     fstep_section notes; /* JSON, for tools */
@@ -70,17 +70,18 @@ typedef struct fstep_program_tensor {
     uint8_t order[8]; /* its axes in memory, from the slowest */
 } fstep_program_tensor;
 
-/* The instructions that follow it run on one slice of `extent` after another. */
+/* Its instructions follow it. It cuts an axis of length `extent` into slices, and runs all of them
+ * on one slice before the next. */
 typedef struct fstep_stage {
     uint32_t instruction_count;
     uint32_t extent;
     uint8_t per_row; /* the extent is multiplied by the rows of the batch */
     uint8_t threaded;
-    uint8_t ordered;   /* some of its instructions are */
+    uint8_t ordered;   /* it has an ordered instruction */
     uint8_t heavy;     /* so much work that threads share each instruction, if the extent is 1 */
     uint32_t slice;    /* the most that a thread takes at once... */
     uint32_t capacity; /* ...and that all threads take together */
-    /* Local memory starts here in the work memory, with `local_size` floats for each of those. */
+    /* Local memory is the `capacity` * `local_size` floats at this place in the work memory. */
     uint32_t local_offset, local_size;
 } fstep_stage;
 

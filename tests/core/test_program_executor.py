@@ -1,9 +1,12 @@
 """The executor without Python, under sanitizers; and the verifier, which lets it check nothing."""
 
+from dataclasses import replace
+
 import pytest
 
 import firmstep
 from firmstep.lowlevel import ffi, lib
+from support.instructions import OneInstruction, Operand
 from support.native import CORE, ENGINE, POOL, SANITIZERS, build, run
 from support.programs import FOLDER, NAMES, PATHS, Draft
 
@@ -207,6 +210,59 @@ def test_an_unsound_program_is_refused_although_its_checksum_is_right(tmp_path, 
         firmstep.load_program(parts.draft.save(tmp_path / "net.fprog"))
 
 
+def one_sum(results=1, **changes):
+    """Sums of four constants, each into a float of the output."""
+    outputs = [Operand([0], offset) for offset in range(results)]
+    sums = [("sum", slot, results) for slot in range(results)]
+    program = OneInstruction("map", [4], outputs, [Operand([1], region="constant")], sums)
+    return replace(program, output_size=8, constants=bytes(16), **changes)
+
+
+def one_take(sizes):
+    still = [0] * len(sizes)
+    inputs = [Operand(still, region="constant")] * 2
+    return OneInstruction("take", sizes, [Operand(still)], inputs)
+
+
+def one_product(a):
+    zero = Operand([0], region="constant")
+    return OneInstruction("product", [1], [Operand([1])], [a, zero, zero])
+
+
+def reading(operand, **changes):
+    return one_sum(inputs=[operand], **changes)
+
+
+@pytest.mark.parametrize(
+    ("sound", "unsound"),
+    [
+        (one_sum(4), one_sum(5)),
+        (
+            one_sum(temporaries=1, operations=[("copy", 2, 1), ("sum", 0, 2)]),
+            one_sum(temporaries=1, operations=[("sum", 2, 1), ("sum", 0, 1)]),
+        ),
+        (one_sum(outputs=[Operand([1])]), one_sum(outputs=[Operand([2])])),
+        (reading(Operand([1], region="constant")), reading(Operand([0], region="constant"))),
+        (reading(Operand([-1], 3, "constant")), reading(Operand([-1], 2, "constant"))),
+        (
+            reading(Operand([1], 0, "local"), split=0),
+            reading(Operand([-1], 3, "local"), split=0),
+        ),
+        (one_take([1, 1]), one_take([1])),
+        (one_take([1 << 24, 1]), one_take([(1 << 24) + 1, 1])),
+        (
+            one_product(Operand([0], 0, "constant")),
+            one_product(Operand([0], 0, "constant", "int8")),
+        ),
+    ],
+    ids=range(9),
+)
+def test_what_a_kernel_assumes_is_checked_to_the_edge(sound, unsound):
+    sound.open()
+    with pytest.raises(firmstep.InvalidExternalData, match="would reach outside its memory"):
+        unsound.open()
+
+
 def test_the_c_api_refuses_bad_pointers_and_rows():
     image = firmstep.load_program(PATHS[0]).image
     error, opened = ffi.new("fstep_error *"), ffi.new("fstep_program **")
@@ -247,6 +303,14 @@ def test_the_c_api_refuses_bad_pointers_and_rows():
     for output in (null, odd):
         assert reason(lib.fstep_predict, made[0], batch, 8, output) == lib.FSTEP_BAD_POINTER
     assert reason(lib.fstep_train, made[0], null, batch, 8, out, null) == lib.FSTEP_NULL_ARGUMENT
+    assert reason(lib.fstep_train, null, null, batch, 8, out, null) == lib.FSTEP_NULL_ARGUMENT
+    assert reason(lib.fstep_accumulate, made[0], null, batch, 8, out) == lib.FSTEP_NULL_ARGUMENT
+    for whole, expected in (
+        (-(1 << 24), lib.FSTEP_BAD_INDEX),
+        (-(1 << 24) - 1, lib.FSTEP_INEXACT_INPUT),
+    ):
+        words = ffi.new("int64_t[]", [whole] * 99)
+        assert reason(lib.fstep_predict, made[0], [zeros, words, null], 8, out) == expected
     image.header.routines[lib.FSTEP_PREDICTION].code.size = 0
     assert reason(lib.fstep_predict, made[0], batch, 8, out) == lib.FSTEP_NO_ROUTINE
 
@@ -266,6 +330,11 @@ def test_the_c_api_of_trainers_and_stores_refuses_what_is_missing_or_foreign():
     ]
     for function, *arguments in calls:
         assert function(*arguments, error) and error.reason == lib.FSTEP_NULL_ARGUMENT
+
+    bad = ffi.new("fstep_hyper *", hyper[0])
+    bad.lr = -1
+    assert lib.fstep_create_trainer(*good[:2], bad, *good[3:], error)
+    assert error.reason == lib.FSTEP_BAD_RATE
 
     other, batch = firmstep.load_program(PATHS[1]).session(), [ffi.new("int64_t[]", 999)] * 3
     assert lib.fstep_accumulate(

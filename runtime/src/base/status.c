@@ -121,7 +121,7 @@ static const char *const of_data[] = {
     [ROW(FSTEP_ONLY_IN_CHECKPOINT)] = "is in the checkpoint but not in this optimizer",
     [ROW(FSTEP_BAD_WEIGHT)] = "holds NaN or infinity, so nothing was saved",
     [ROW(FSTEP_NOT_A_PROGRAM)] = "is not a firmstep program",
-    [ROW(FSTEP_UNSOUND_PROGRAM)] = "is corrupt: it would reach outside its memory",
+    [ROW(FSTEP_UNSOUND_PROGRAM)] = "is corrupt: it would reach outside its memory, or run for days",
 };
 
 const char *fstep_reason_text(fstep_reason reason) {

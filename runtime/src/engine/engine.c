@@ -17,10 +17,15 @@ typedef struct layout {
     size_t work, handle, total; /* the first two are offsets from the aligned start */
 } layout;
 
+/* A weight, buffer or counter. These follow the inputs and the output. NULL past the last. */
+static const fstep_program_tensor *state_tensor(const fstep_program *program, size_t index) {
+    return fstep_get_program_tensor(program, program->input_count + 1 + index);
+}
+
 static layout lay_out(const fstep_program *program, bool predicts_only) {
     size_t weights = 0, tensors = 0, work_size = 0, tables = 0;
     const fstep_program_tensor *tensor;
-    while ((tensor = fstep_get_program_tensor(program, program->input_count + 1 + tensors))) {
+    while ((tensor = state_tensor(program, tensors))) {
         ++tensors;
         weights += tensor->role == FSTEP_ROLE_WEIGHT;
         tables = fstep_add(tables, TENSOR_BYTES + (size_t)tensor->rank * AXIS_BYTES);
@@ -48,7 +53,7 @@ float *fstep_get_engine_gradient(const fstep_engine *engine, const fstep_program
 
 fstep_bad_index fstep_get_bad_index(const fstep_engine *engine) { return engine->fault.detail; }
 
-/* All but its data. `axes` is room for the sizes and the strides. */
+/* Fills in all of `described` but its data. `axes` is room for its sizes and its strides. */
 static void describe(const fstep_program *program, const fstep_program_tensor *tensor, size_t *axes,
                      fstep_tensor *described) {
     ptrdiff_t *strides = (ptrdiff_t *)(axes + tensor->rank);
@@ -65,15 +70,16 @@ static void describe(const fstep_program *program, const fstep_program_tensor *t
 
 void fstep_describe_tensors(fstep_engine *engine, bool gradients) {
     const fstep_program *program = engine->program;
-    const fstep_program_tensor *tensor = fstep_get_program_tensor(program, program->input_count);
     fstep_tensor *weight = engine->tensors, *other = weight + engine->weight_count;
     size_t *axes = (size_t *)(engine->tensors + engine->tensor_count);
-    for (size_t left = engine->tensor_count; left; --left, axes += 2 * tensor->rank) {
-        const bool is_weight = (++tensor)->role == FSTEP_ROLE_WEIGHT;
+    const fstep_program_tensor *tensor;
+    for (size_t index = 0; (tensor = state_tensor(program, index)); ++index) {
+        const bool is_weight = tensor->role == FSTEP_ROLE_WEIGHT;
         fstep_tensor *described = is_weight ? weight++ : other++;
         describe(program, tensor, axes, described);
         described->data = is_weight && gradients ? fstep_get_engine_gradient(engine, tensor)
                                                  : fstep_get_engine_values(engine, tensor);
+        axes += 2 * tensor->rank;
     }
 }
 
@@ -118,7 +124,7 @@ fstep_status fstep_create_predictor(const fstep_program *program, fstep_backend 
     return create(program, backend, true, arena, size, engine, error);
 }
 
-/* A weight at a time, since there is no arena yet to hold a table of them all. */
+/* Plans for one weight at a time, since there is no arena yet to hold a table of them all. */
 static fstep_status check_room_to_train(const fstep_program *program, const fstep_config *config,
                                         const fstep_hyper *hyper, size_t size, fstep_error *error) {
     size_t required = fstep_add(fstep_engine_bytes(program), FSTEP_FIXED_BYTES(1));

@@ -20,7 +20,8 @@ static void add_needs(fstep_needs *needs, const fstep_instruction *instruction) 
 }
 
 fstep_needs fstep_get_needs(const fstep_program *program) {
-    fstep_needs needs = {.slots = 4}; /* a product has that many, and all kernels are compiled */
+    /* The product kernel is compiled even where it is not linked, and it uses four slots. */
+    fstep_needs needs = {.slots = 4};
     for (size_t kind = 0; kind < FSTEP_ROUTINES; ++kind) {
         const fstep_section code = program->routines[kind].code;
         const char *next = fstep_section_start(program, code), *end = next + code.size;

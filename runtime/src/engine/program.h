@@ -10,10 +10,11 @@
 #error "the engine reads programs in place, and they are little-endian"
 #endif
 
-/* A constant, such as FSTEP_LINKS(DTYPES, FSTEP_INT8), so the code behind a 0 drops out. */
+/* Whether this build has something, as in FSTEP_LINKS(DTYPES, FSTEP_INT8). It is a constant, so
+ * the compiler drops the code for what is absent. */
 #define FSTEP_LINKS(kind, number) (FSTEP_LINKED_##kind >> (number) & 1)
 
-#define FSTEP_DEPTHWISE FSTEP_KERNELS /* such a product counts as one more kernel */
+#define FSTEP_DEPTHWISE FSTEP_KERNELS /* in fstep_needs, a depthwise product has its own bit */
 
 static inline const void *fstep_section_start(const fstep_program *program, fstep_section section) {
     return (const char *)program + section.offset;

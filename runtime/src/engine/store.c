@@ -15,8 +15,8 @@ static void sort_by_name(fstep_tensor *tensors, size_t count) {
     }
 }
 
-/* What the optimizer does not hold, and so saves as frozen: the engine's tensors from `first` on.
- */
+/* The engine's tensors from `first` on are not the optimizer's, so a checkpoint has them as frozen
+ * tensors. */
 static fstep_contents contents_from(fstep_engine *engine, size_t first,
                                     const fstep_property *properties, size_t count) {
     sort_by_name(engine->tensors + first, engine->tensor_count - first);
@@ -47,14 +47,14 @@ static fstep_status load(fstep_engine *engine, fstep_optimizer *optimizer,
                          const fstep_contents *contents, const fstep_medium *store,
                          fstep_error *error) {
     const fstep_status status = fstep_store_load(optimizer, contents, store, error);
-    if (status == FSTEP_OK || optimizer->torn_weights) {
+    if (status == FSTEP_OK || optimizer->torn_weights) { /* or else nothing has changed */
         engine->half_loaded = status != FSTEP_OK;
         engine->sum.batches = 0;
     }
     return status;
 }
 
-/* To an optimizer without parameters, the weights are frozen tensors like the rest. */
+/* Loads through an empty optimizer, to which the weights are frozen tensors like the buffers. */
 static FSTEP_NOINLINE fstep_status load_weights(fstep_engine *engine,
                                                 const fstep_property *properties, size_t count,
                                                 const fstep_medium *store, fstep_error *error) {

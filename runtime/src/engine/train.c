@@ -95,8 +95,8 @@ fstep_status fstep_predict(fstep_engine *engine, const void *const *inputs, size
 
 /* ---- Several batches to a step ------------------------------------------------------------- */
 
-/* Each batch must see the statistics and the noise that the one before it left, so these move on at
- * once. A copy behind the sum is what makes the step all or nothing. */
+/* Each batch must see the buffers and counters that the one before it left, so they change before
+ * the step is accepted. A copy of them, which lies after the sum, undoes that if it is refused. */
 typedef enum copy_action {
     MEASURE,
     KEEP,
@@ -108,7 +108,7 @@ static size_t copy_buffers(const fstep_engine *engine, copy_action action) {
     size_t floats = 0;
     const fstep_program_tensor *tensor;
     for (size_t index = 0; (tensor = fstep_get_program_tensor(engine->program, index)); ++index) {
-        if (tensor->role < FSTEP_ROLE_BUFFER) {
+        if (tensor->role != FSTEP_ROLE_BUFFER && tensor->role != FSTEP_ROLE_COUNTER) {
             continue;
         }
         const size_t bytes = fstep_tensor_elements(tensor, 1) * fstep_element_bytes(tensor->dtype);

@@ -12,13 +12,13 @@ static bool lies_before(fstep_section section, size_t end) {
            within(section.offset, section.size, end);
 }
 
-/* All that is verified comes before the weights, so a host can keep its own copy of that part. */
+/* All that is verified must lie before the state. So a host that maps a large file can keep a
+ * private copy of just that part, which no later change to the file reaches. */
 static bool header_is_sound(const fstep_program *program) {
-    const size_t weights = program->state.offset;
+    const size_t end = program->state.offset;
     if (!lies_before(program->state, program->constants.offset) ||
-        !lies_before(program->constants, program->size) ||
-        !lies_before(program->tensors, weights) || !lies_before(program->text, weights) ||
-        !lies_before(program->notes, weights)) {
+        !lies_before(program->constants, program->size) || !lies_before(program->tensors, end) ||
+        !lies_before(program->text, end) || !lies_before(program->notes, end)) {
         return false;
     }
     return program->text.size && !*fstep_get_program_text(program, program->text.size - 1) &&
@@ -31,13 +31,13 @@ static bool shape_is_sound(const fstep_program *program, const fstep_program_ten
     if (tensor->name >= program->text.size || tensor->rank > FSTEP_MAX_RANK) {
         return false;
     }
-    unsigned axes = 0;
+    unsigned axes = 0; /* a bit for each one that `order` lists, which must be all of them */
     for (size_t i = 0; i < tensor->rank; ++i) {
         axes |= tensor->order[i] < tensor->rank ? 1u << tensor->order[i] : 0;
     }
     const size_t count = fstep_tensor_elements(tensor, program->most_rows);
     const size_t bytes = fstep_mul(count, fstep_element_bytes(tensor->dtype));
-    return axes + 1 == 1u << tensor->rank && bytes && bytes <= INT32_MAX &&
+    return axes == (1u << tensor->rank) - 1 && bytes && bytes <= INT32_MAX &&
            (tensor->rank || !tensor->per_row);
 }
 

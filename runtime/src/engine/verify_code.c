@@ -4,27 +4,36 @@
  * in the number of rows, so the fewest and the most rows stand for all between. */
 #include "program.h"
 
-/* Minutes of work for one instruction. It keeps every count of points far from overflow. */
-#define MAX_POINTS (SIZE_MAX > UINT32_MAX ? 1ULL << 44 : UINT32_MAX)
+/* Limits on the points of the loops. The first lets kernels count them in a size_t. */
+#define MAX_INSTRUCTION_POINTS (SIZE_MAX > UINT32_MAX ? 1ULL << 44 : UINT32_MAX)
+#define MAX_ROUTINE_POINTS (1ULL << 48)
 
+/* What is being checked, and for how many rows. */
 typedef struct place {
     const fstep_program *program;
     fstep_routine_kind kind;
     const fstep_stage *stage;
     const fstep_instruction *instruction;
     size_t rows;
+    uint64_t routine_points; /* up to here */
 } place;
 
-/* Over all slices together. SIZE_MAX means overflow. */
+/* In this file, as in fstep_add and fstep_mul, a size of SIZE_MAX stands for overflow. */
+static size_t stage_extent(const fstep_stage *stage, size_t rows) {
+    return fstep_mul(stage->extent, stage->per_row ? rows : 1);
+}
+
+/* Over all slices together. */
 static size_t loop_size(const place *at, size_t loop) {
     size_t times = at->instruction->per_row >> loop & 1 ? at->rows : 1;
     if (loop == at->instruction->split) {
-        times = fstep_mul(at->stage->extent, at->stage->per_row ? at->rows : 1);
+        times = stage_extent(at->stage, at->rows);
     }
     return fstep_mul(fstep_loop_sizes(at->instruction)[loop], times);
 }
 
-/* A local operand must keep within its share for a slice of one, and so it does for any slice. */
+/* The floats that a local operand may use for a slice of length one. Both its share and its reach
+ * grow in step with the slice, so if it keeps within this it keeps within any. */
 static size_t local_limit(const place *at, const fstep_operand *operand) {
     const size_t split = at->instruction->split;
     if (split == at->instruction->loops || fstep_strides(operand)[split] < 0) {
@@ -79,22 +88,31 @@ static bool operand_is_inside(const place *at, const fstep_operand *operand) {
            fstep_add(operand->offset, above) < fstep_min(region_size(at, operand), INT32_MAX);
 }
 
-static bool addresses_are_sound(const place *at) {
+/* It also keeps a program from running for ever. */
+static bool loops_are_sound(place *at) {
     const fstep_instruction *instruction = at->instruction;
-    uint64_t points = 1;
+    const bool has_table =
+        instruction->kernel == FSTEP_KERNEL_TAKE || instruction->kernel == FSTEP_KERNEL_SCATTER;
+    /* An instruction without a split loop is run whole for every slice. */
+    uint64_t points =
+        instruction->split == instruction->loops ? stage_extent(at->stage, at->rows) : 1;
     for (size_t loop = 0; loop < instruction->loops; ++loop) {
         const size_t size = loop_size(at, loop);
-        const bool is_run = loop || (instruction->kernel != FSTEP_KERNEL_TAKE &&
-                                     instruction->kernel != FSTEP_KERNEL_SCATTER);
-        if (!size || size > INT32_MAX ||
-            __builtin_mul_overflow(points, is_run ? size : 1, &points) || points > MAX_POINTS) {
+        const size_t turns = has_table && !loop ? 1 : size; /* a table's axis is not walked */
+        if (!size || size > INT32_MAX || __builtin_mul_overflow(points, turns, &points)) {
             return false;
         }
     }
+    at->routine_points += points;
+    return points <= MAX_INSTRUCTION_POINTS && at->routine_points <= MAX_ROUTINE_POINTS;
+}
+
+static bool operands_are_inside(const place *at) {
+    const fstep_instruction *instruction = at->instruction;
     for (size_t index = 0; index < instruction->operands; ++index) {
         const fstep_operand *operand = fstep_operand_at(instruction, index);
-        if (!operand_is_inside(at, operand) ||
-            (index < instruction->outputs && operand->region >= FSTEP_REGION_STATE)) {
+        const bool is_read_only = operand->region >= FSTEP_REGION_STATE;
+        if (!operand_is_inside(at, operand) || (is_read_only && index < instruction->outputs)) {
             return false;
         }
     }
@@ -112,7 +130,16 @@ static bool is_vector(const place *at, size_t index, bool may_stay) {
            (stride == 1 || (!stride && (may_stay || loop_size(at, last) == 1)));
 }
 
-/* Each output is written once, no slot is read before it is written, and no input is written. */
+/* A reduction needs a vector to add to, and a tile of values to read, which a scalar lacks. */
+static bool reduction_is_sound(const place *at, size_t result, size_t argument) {
+    const fstep_instruction *map = at->instruction;
+    const bool reads_input = argument >= map->outputs && argument < map->operands;
+    return result < map->outputs && is_vector(at, result, true) &&
+           !(reads_input && fstep_is_scalar(fstep_operand_at(map, argument), map->loops));
+}
+
+/* Each output is written once, no slot is read before it is written, and no input is written.
+ * The sets have a bit for each slot. */
 static bool map_is_sound(const place *at) {
     const fstep_instruction *map = at->instruction;
     const uint32_t outputs = (1u << map->outputs) - 1;
@@ -121,7 +148,7 @@ static bool map_is_sound(const place *at) {
     size_t reductions = 0;
     for (size_t i = 0; i < map->operations; ++i) {
         const fstep_operation *operation = &fstep_operations(map)[i];
-        const size_t result = operation->result, first = operation->arguments[0];
+        const size_t result = operation->result;
         if (operation->function >= FSTEP_FUNCTIONS || result >= map->operands + map->temporaries ||
             (inputs | (written & outputs)) >> result & 1) {
             return false;
@@ -135,10 +162,8 @@ static bool map_is_sound(const place *at) {
         written |= 1u << result;
         if (operation->function > FSTEP_FUNCTION_MAX) {
             readable |= 1u << result;
-        } else if (++reductions > FSTEP_MAX_REDUCTIONS || result >= map->outputs ||
-                   !is_vector(at, result, true) ||
-                   (inputs >> first & 1 &&
-                    fstep_is_scalar(fstep_operand_at(map, first), map->loops))) {
+        } else if (++reductions > FSTEP_MAX_REDUCTIONS ||
+                   !reduction_is_sound(at, result, operation->arguments[0])) {
             return false;
         }
     }
@@ -157,9 +182,9 @@ static bool kernel_is_sound(const place *at) {
     case FSTEP_KERNEL_PRODUCT:
         return has_operands(instruction, 1, 3) && is_vector(at, 0, false) && is_vector(at, 1, true);
     case FSTEP_KERNEL_TAKE:
-    case FSTEP_KERNEL_SCATTER:
-        return has_operands(instruction, 1, 2) && instruction->loops > 1 && instruction->split &&
-               loop_size(at, 0) <= FSTEP_MAX_WHOLE;
+    case FSTEP_KERNEL_SCATTER: /* the first loop is the table's axis, which must not be sliced */
+        return has_operands(instruction, 1, 2) && instruction->loops > 1 &&
+               instruction->split != 0 && loop_size(at, 0) <= FSTEP_MAX_WHOLE;
     case FSTEP_KERNEL_PICK:
     case FSTEP_KERNEL_UNPICK:
         return (instruction->kernel == FSTEP_KERNEL_PICK ? has_operands(instruction, 2, 1)
@@ -180,16 +205,18 @@ static bool instruction_is_sound(place *at) {
         instruction->layer >= at->program->text.size) {
         return false;
     }
-    at->rows = at->program->routines[at->kind].fewest_rows;
-    const bool with_fewest = addresses_are_sound(at);
     at->rows = at->program->most_rows;
-    return with_fewest && addresses_are_sound(at) && kernel_is_sound(at);
+    if (!loops_are_sound(at) || !operands_are_inside(at) || !kernel_is_sound(at)) {
+        return false;
+    }
+    at->rows = at->program->routines[at->kind].fewest_rows;
+    return operands_are_inside(at);
 }
 
 static bool stage_is_sound(const place *at) {
     const fstep_stage *stage = at->stage;
     const size_t local = fstep_mul(stage->capacity, stage->local_size);
-    const size_t extent = fstep_mul(stage->extent, stage->per_row ? at->program->most_rows : 1);
+    const size_t extent = stage_extent(stage, at->program->most_rows);
     return extent && extent <= FSTEP_MAX_WHOLE && stage->slice && stage->capacity &&
            fstep_add(stage->local_offset, local) <= at->program->routines[at->kind].work_size;
 }
