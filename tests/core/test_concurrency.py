@@ -1,14 +1,13 @@
 """Worker threads, fork, calls from two threads, and Ctrl-C."""
 
-import inspect
 import itertools
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from firmstep import SGD, AdamW, Checkpoint
+from support.interrupts import interrupt
 from support.optimizers import bits, ones, run_python
 
 LARGE = """
@@ -107,27 +106,6 @@ def test_steps_from_several_threads_take_turns(size):
         list(pool.map(train, [1, 2, 4]))
     assert {*opt.params["a"], *opt.params["b"]} == {-1400}
     assert opt.step_count == 600
-
-
-def interrupt(action, at):
-    """Ctrl-C lands where a function is called or returns. False if `action` ends before that."""
-    events = itertools.count()
-
-    def profile(frame, event, function):
-        ours = frame.f_globals["__name__"].startswith("firmstep")
-        ours &= not frame.f_code.co_flags & inspect.CO_GENERATOR  # closing one swallows errors
-        ours &= getattr(function, "__name__", "") != "__enter__"  # the interpreter's own business
-        if ours and event in ("call", "c_return") and next(events) == at:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(profile)
-        action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.interrupts import in_child
 from support.native import run
 from support.programs import FOLDER, example, snapshot, stored
 
@@ -21,10 +22,19 @@ def train(session, steps=3):
 
 
 def test_two_sessions_of_one_program_train_side_by_side():
-    program = stored("wide")
+    program, together = stored("wide"), threading.Barrier(2, timeout=300)
+
+    def work(rows, wait=together.wait):
+        session, batch, outputs = program.session(threads=2), [x[:rows] for x in BATCH], []
+        for _ in range(4):
+            wait()
+            session.train_step(*batch)
+            outputs.append(session.predict(batch[0]).tobytes())
+        return outputs, snapshot(session)
+
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(train, [program.session(threads=2) for _ in "ab"]))
-    assert results == [train(program.session())] * 2
+        results = list(pool.map(work, [5, 3]))
+    assert results == [work(rows, wait=lambda: None) for rows in (5, 3)]
 
 
 def test_threads_that_share_a_session_take_turns():
@@ -59,6 +69,19 @@ def test_a_child_forked_during_training_gets_whole_steps_and_goes_on(tmp_path):
     os.waitpid(child, 0)
     result, steps = pickle.loads((tmp_path / "result").read_bytes())
     assert result == train(stored("wide").session(), steps)
+
+
+def test_a_child_gets_threads_of_its_own_and_leaves_its_parents_session_alone():
+    session = stored("wide").session(threads=2)
+    before, expected = train(session, 1), train(stored("wide").session(threads=1), 4)
+
+    def go_on():
+        assert train(session) == expected
+        assert len(os.listdir("/proc/self/task")) == 2
+
+    assert in_child(go_on) == 0
+    assert snapshot(session) == before
+    assert train(session) == expected
 
 
 def test_a_saved_program_trains_with_only_numpy_and_cffi():

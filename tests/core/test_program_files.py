@@ -9,6 +9,7 @@ import pytest
 import firmstep
 from firmstep import InvalidArgument, InvalidExternalData, InvalidState
 from firmstep.lowlevel import ffi, lib
+from support.interrupts import in_child
 from support.programs import PATHS, Draft, refused, snapshot, stored, tagger_data
 
 GOOD = PATHS[0].read_bytes()
@@ -184,3 +185,28 @@ def test_writing_into_a_mapped_file_is_refused_and_the_training_is_kept(
     rescued = stored().session()
     rescued.optimizer.load(tmp_path / "run.fstep")
     assert snapshot(rescued) == snapshot(session)
+
+
+@pytest.mark.parametrize("ending", ["flush", "fit"])
+def test_pending_batches_outlive_the_truncation_of_a_mapped_file(mapped, path, ending):
+    """In a child, since a read of what was cut off would kill the process."""
+    session, expected = (program.session(accumulate=3) for program in (mapped, stored()))
+
+    def batches():
+        yield tagger_data(8)
+        os.truncate(path, 0)
+        yield tagger_data(8)
+
+    def train():
+        if ending == "fit":
+            with pytest.raises(InvalidState, match="was written to while in use"):
+                session.fit(batches())
+        else:
+            for either in (session, expected):
+                either.train_step(*tagger_data(8))
+            os.truncate(path, 0)
+            for either in (session, expected):
+                either.flush()
+        assert snapshot(session) == snapshot(expected)
+
+    assert in_child(train) == 0

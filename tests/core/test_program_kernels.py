@@ -18,7 +18,7 @@ UNTOUCHED = 1000
 
 
 class Case:
-    """Lays operands out at random, and gives NumPy the same elements for each point of the loops."""
+    """Lays operands out at random, and gives NumPy their elements at each point of the loops."""
 
     def __init__(self, seed, kernel, loops=None, sizes=None):
         self.random = np.random.default_rng(seed)

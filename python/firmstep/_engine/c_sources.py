@@ -130,7 +130,7 @@ def _declaration(name: str, tensor: TensorInfo) -> str:
 
 
 def _engine_bytes(image: Image, work_floats: int) -> str:
-    state = image.with_role("weight", "buffer", "counter")
+    state = image.state_tensors
     axes = sum(len(tensor.sizes) for tensor in state)
     return f"FSTEP_ENGINE_BYTES({image.header.state.size}, {work_floats}, {len(state)}, {axes})"
 
@@ -143,7 +143,7 @@ def _arena_terms(session: ProgramSession, image: Image) -> list[str]:
     optimizer = session.optimizer
     shapes = {tensor.name: tensor.sizes for tensor in image.with_role("weight")}
     moments = lib.fstep_moment_count(optimizer.handle.config.algorithm, _hyper(session))
-    terms = [_engine_bytes(image, max(routine.work_size for routine in image.header.routines))]
+    terms = [_engine_bytes(image, image.work_size)]
     terms += c_terms(shapes, 1, moments, optimizer.state_dtype)
     if session.accumulate > 1:
         terms.append(f"FSTEP_ROUND_UP(4ULL * {floats_to_accumulate(image)}, FSTEP_LINE)")

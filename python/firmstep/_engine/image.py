@@ -2,21 +2,20 @@
 
 import json
 import math
-import mmap
 import os
-import weakref
 import zlib
 from collections.abc import Callable
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._base.errors import InvalidExternalData, InvalidState, call, text
+from .._base.errors import InvalidExternalData, call, text
 from .._base.files import FilePath, reading, replacing
 from .._base.tensors import Array
 from .._formats.kinds import OPENING_BYTES, PROGRAM, check_replaceable, kind_of
 from .._formats.schema import KEY
 from ..lowlevel import ffi, lib
+from .mapped_file import MappedFile
 
 _MAPPED_FROM = 16 << 20  # bytes; a smaller file is simply read
 _LINE = 64  # bytes, on which sections start
@@ -58,27 +57,6 @@ class TensorInfo(NamedTuple):
         return stored.transpose(np.argsort(self.order))
 
 
-class MappedFile:
-    """Saving puts a new file in its place, which does no harm. But `cp` writes into this one, and
-    would change the frozen weights and the verified code under a session."""
-
-    def __init__(self, file: BinaryIO, origin: str) -> None:
-        self._descriptor, self._origin = os.dup(file.fileno()), origin
-        weakref.finalize(self, os.close, self._descriptor)
-        self._first_stamp = self._stamp()
-
-    def _stamp(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns
-
-    def check_unchanged(self) -> None:
-        if self._stamp() != self._first_stamp:
-            raise InvalidState(
-                f"{self._origin} was written to while in use; keep the training with "
-                "optimizer.save, and load the program again"
-            )
-
-
 class Image:
     def __init__(
         self, data: Array, origin: str = "the program", mapped: MappedFile | None = None
@@ -95,23 +73,38 @@ class Image:
         )
         self._header = opened[0]
         self.tensors: list[TensorInfo] = []
-        while tensor := lib.fstep_get_program_tensor(self.header, len(self.tensors)):
-            name = text(lib.fstep_get_program_text(self.header, tensor.name))
-            sizes, order = (
-                tuple(tensor.sizes[0 : tensor.rank]),
-                tuple(tensor.order[0 : tensor.rank]),
-            )
-            kind = _ROLES[tensor.role], _DTYPES[tensor.dtype]
-            self.tensors.append(TensorInfo(name, *kind, sizes, bool(tensor.per_row), order, tensor))
+        while tensor := lib.fstep_get_program_tensor(self._header, len(self.tensors)):
+            self.tensors.append(self._describe(tensor))
+        #: What training changes: the weights, buffers and counters.
+        self.state_tensors = self.with_role("weight", "buffer", "counter")
+        # Tensors that shared their bytes would let a small file ask for moments without end.
+        if sum(tensor.nbytes() for tensor in self.state_tensors) > self.header.state.size:
+            raise self.corrupt("its weights overlap")
+        self.notes = self._read_notes()
+
+    def _describe(self, tensor: Any) -> TensorInfo:
+        return TensorInfo(
+            name=text(lib.fstep_get_program_text(self._header, tensor.name)),
+            role=_ROLES[tensor.role],
+            dtype=_DTYPES[tensor.dtype],
+            sizes=tuple(tensor.sizes[0 : tensor.rank]),
+            per_row=bool(tensor.per_row),
+            order=tuple(tensor.order[0 : tensor.rank]),
+            cdata=tensor,
+        )
+
+    def _read_notes(self) -> dict[str, Any]:
         try:
-            self.notes: dict[str, Any] = dict(json.loads(self.section("notes").tobytes()))
+            notes = dict(json.loads(self.section("notes").tobytes()))
         except (TypeError, ValueError, RecursionError):
-            raise InvalidExternalData(
-                f"{origin} is corrupt: its notes are no JSON object"
-            ) from None
+            raise self.corrupt("its notes are no JSON object") from None
         for key, is_sound in _SOUND_NOTES.items():
-            if not is_sound(self.notes.get(key)):
-                raise InvalidExternalData(f"{origin} is corrupt: its note {key!r} makes no sense")
+            if not is_sound(notes.get(key)):
+                raise self.corrupt(f"its note {key!r} makes no sense")
+        return notes
+
+    def corrupt(self, cause: str) -> InvalidExternalData:
+        return InvalidExternalData(f"{self.origin} is corrupt: {cause}")
 
     @classmethod
     def read(cls, path: FilePath) -> "Image":
@@ -119,21 +112,23 @@ class Image:
             kind = kind_of(os.pread(file.fileno(), OPENING_BYTES, 0))
             if kind not in (None, PROGRAM):
                 raise InvalidExternalData(f"{path} is {kind.title}, not a firmstep program")
-            if os.fstat(file.fileno()).st_size < _MAPPED_FROM:
-                return cls(np.fromfile(file, np.uint8), os.fspath(path))
+            size = os.fstat(file.fileno()).st_size
+            if kind is None or size < _MAPPED_FROM:  # the start of another file is enough to refuse
+                return cls(np.fromfile(file, np.uint8, min(size, _MAPPED_FROM)), os.fspath(path))
             mapped = MappedFile(file, os.fspath(path))
-            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
-        # Writing makes the pages of the code our own, in case the file is edited during a step.
-        header = ffi.cast("fstep_program *", ffi.from_buffer(data))
-        data[: header.state.offset : mmap.PAGESIZE] |= 0
-        return cls(data, os.fspath(path), mapped)
+        return cls(mapped.data, os.fspath(path), mapped)
 
     @property
     def header(self) -> Any:
-        """Every use of the bytes starts here, or in `Inputs.pointers`."""
+        """Raises if the program's file has been written to. `Inputs.pointers` checks that too."""
         if self.mapped:
             self.mapped.check_unchanged()
         return self._header
+
+    @property
+    def work_size(self) -> int:
+        """In floats. The routines take turns in one work memory."""
+        return int(max(routine.work_size for routine in self.header.routines))
 
     def section(self, name: str) -> Array:
         section = getattr(self.header, name)
@@ -149,10 +144,11 @@ class Image:
             file.writelines(self.parts(state, json.dumps(self.notes).encode()))
 
     def parts(self, state: Array, notes: bytes) -> list[Any]:
-        """The bytes of the program with these two sections. What follows keeps its alignment."""
+        """The program's bytes with another state and other notes. The notes are padded, so that
+        the sections after them stay aligned."""
         old, first = self.header.notes, self.header.state.offset
         if first < old.offset + old.size:
-            raise InvalidExternalData(f"{self.origin} is corrupt: its sections are out of order")
+            raise self.corrupt("its sections are out of order")
         growth = len(notes) - old.size + (old.size - len(notes)) % _LINE
         header = ffi.new("fstep_program *", self.header[0])
         sections = [header.tensors, header.text, header.state, header.constants]

@@ -13,7 +13,7 @@ from .image import Image, TensorInfo
 
 
 class Inputs:
-    """Those of one routine. A prediction takes only the inputs that it reads."""
+    """The inputs of one routine. With `only_used`, a batch has just those that it reads."""
 
     def __init__(self, image: Image, routine: int, only_used: bool = False) -> None:
         header, inputs = image.header.routines[routine], image.with_role("input")
@@ -27,7 +27,7 @@ class Inputs:
         self._familiar: tuple[list[tuple[Any, ...]], int] = [], 0
 
     def pointers(self, batch: Sequence[Any]) -> tuple[list[Any], int]:
-        """And the number of rows."""
+        """A pointer for each of the program's inputs, and the number of rows."""
         if self._mapped:
             self._mapped.check_unchanged()
         rows = self.rows_if_familiar(batch)
@@ -46,7 +46,7 @@ class Inputs:
         return pointers, rows
 
     def rows_if_familiar(self, batch: Sequence[Any]) -> int:
-        """Nearly every batch is like the last, and needs no more checks. Any other gives 0."""
+        """The rows of a batch that is laid out like the last, and so needs no checks. Else 0."""
         last, rows = self._familiar
         try:
             return rows * ([(type(x), x.shape, x.dtype, x.flags.num) for x in batch] == last)

@@ -146,12 +146,13 @@ class Module:
             if source is not None or expand(path).lower().endswith(".onnx"):
                 metadata = {key: note for key, note in self._image.notes.items() if key == KEY}
                 return source_model(self._image, source).save(path, self.parameters, metadata)
-            size = self._image.header.state.size
-            first = self._image.with_role("weight", "buffer", "counter")[0].cdata
-            start = (
-                ffi.cast("char *", lib.fstep_get_engine_values(self.cdata, first)) - first.offset
-            )
-            self._image.write(path, self._arena.bytes_at(start, size))
+            self._image.write(path, self._state())
+
+    def _state(self) -> Array:
+        """The bytes of all the weights, buffers and counters."""
+        first = self._image.state_tensors[0].cdata
+        values = ffi.cast("char *", lib.fstep_get_engine_values(self.cdata, first))
+        return self._arena.bytes_at(values - first.offset, self._image.header.state.size)
 
     def copy_to(self, model: Any) -> None:
         """Loads the current weights and running statistics into the torch model."""

@@ -25,7 +25,7 @@ def optimizer_plan(weights: Mapping[str, Any], settings: Mapping[str, Any]) -> P
 
 
 def optimizer_plan_of(image: Image, settings: Mapping[str, Any]) -> Plan:
-    """Behind a sum of gradients lies a copy of the buffers, to undo a step that is refused."""
+    """To accumulate, an engine also needs room to copy its buffers, in case a step is refused."""
     need = optimizer_plan({t.name: t.sizes for t in image.with_role("weight")}, settings)
     if not need.accumulation_bytes:
         return need
@@ -35,7 +35,7 @@ def optimizer_plan_of(image: Image, settings: Mapping[str, Any]) -> Plan:
 
 
 def floats_to_accumulate(image: Image) -> int:
-    return sum(tensor.nbytes() for tensor in image.with_role("weight", "buffer", "counter")) // 4
+    return sum(tensor.nbytes() for tensor in image.state_tensors) // 4
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class ProgramPlan:
         if not (facts := plan_notes(self.image)):
             return
         weights, activations = facts["weights by layer"], facts["activations by layer"]
-        per_weight = 8 + self.optimizer.state_bytes / self.optimizer.weights
+        per_weight = 8 + self.optimizer.state_bytes / self.optimizer.weights  # with its gradient
         sizes = {
             layer: (round(per_weight * weights.get(layer, 0)), 4 * activations.get(layer, 0))
             for layer in weights | activations
@@ -138,14 +138,13 @@ def _table(rows: Mapping[str, int]) -> list[str]:
 
 def plan_of(image: Image) -> ProgramPlan:
     optimizer = optimizer_plan_of(image, image.notes["settings"])
-    work = 4 * max(routine.work_size for routine in image.header.routines)
     parts = {
         "weights": 4 * optimizer.weights,
         "buffers": sum(tensor.nbytes() for tensor in image.with_role("buffer", "counter")),
         "gradients": 4 * optimizer.weights,
         "moments": optimizer.state_bytes,
         "sum of gradients": optimizer.accumulation_bytes,
-        "activations and scratch": work - 4 * optimizer.weights,
+        "activations and scratch": 4 * (image.work_size - optimizer.weights),
     }
     total = lib.fstep_engine_bytes(image.header) + optimizer.nbytes
     parts["names, shapes and padding"] = total - sum(parts.values())

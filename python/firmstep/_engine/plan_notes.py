@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from .._base.errors import InvalidExternalData
 from .image import Image
 
 BLOCK_KINDS = ("activations", "slices", "gradients")
@@ -16,7 +15,7 @@ def plan_notes(image: Image) -> dict[str, Any] | None:
             return facts
     except (AttributeError, KeyError, TypeError, ValueError):
         pass
-    raise InvalidExternalData(f"{image.origin} is corrupt: its note 'plan' makes no sense")
+    raise image.corrupt("its note 'plan' makes no sense")
 
 
 def _are_sound(facts: dict[str, Any]) -> bool:

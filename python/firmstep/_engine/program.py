@@ -6,7 +6,7 @@ from typing import Any
 from .._base.arena import Arena
 from .._base.arguments import choose
 from .._base.budget import parse_budget
-from .._base.errors import InvalidExternalData, MemoryAllocationFailed
+from .._base.errors import MemoryAllocationFailed
 from .._base.files import FilePath
 from .._base.sizes import format_shortfall
 from .._base.threads import thread_pool
@@ -69,6 +69,7 @@ class Program:
         """
         image, compiled = self.image, self.image.notes["settings"]
         if settings.get("optimizer", compiled["optimizer"]) != compiled["optimizer"]:
+            # Only these settings mean the same to another optimizer.
             compiled = {k: v for k, v in compiled.items() if k in ("state_dtype", "accumulate")}
         settings = compiled | settings
         need = optimizer_plan_of(image, {k: v for k, v in settings.items() if k in _SIZING})
@@ -118,9 +119,7 @@ def load_program(path: FilePath) -> Program:
     """Opens and verifies a .fprog file. The frozen weights of a large one stay in the file."""
     program = Program(Image.read(path))
     try:
-        list(program.plan.by_layer())  # which uses all the notes, and checks the weights' names
+        list(program.plan.by_layer())  # reads every note and name, so that a bad one shows now
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as cause:
-        raise InvalidExternalData(
-            f"{path} is corrupt: its notes or names are wrong ({cause})"
-        ) from None
+        raise program.image.corrupt(f"its notes or names are wrong ({cause})") from None
     return program

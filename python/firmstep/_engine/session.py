@@ -22,8 +22,7 @@ class _EngineSum(Accumulator):
 
     def clear(self) -> None:
         with self._module.lock:
-            if self.batches:
-                lib.fstep_discard(self._module.cdata)
+            lib.fstep_discard(self._module.cdata)
 
 
 class ProgramSession(Session):
