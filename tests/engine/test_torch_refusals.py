@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import firmstep
 from engine.compare import assert_unchanged_by
+from firmstep._compiler import limits
 
 BATCH = [np.linspace(-1, 2, 12, dtype=np.float32).reshape(3, 4), np.ones((3, 4), np.float32)]
 
@@ -31,6 +32,12 @@ def refusal(model, batch=BATCH, **options):
     with assert_unchanged_by(model), pytest.raises(firmstep.InvalidArgument) as raised:
         firmstep.compile(model, batch, **{"loss": "mse", **options})
     return str(raised.value)
+
+
+def test_a_model_of_too_many_operations(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_NODES", 200)  # the real limit takes a minute to reach
+    model = nn.Sequential(nn.Linear(BATCH[0].shape[1], BATCH[1].shape[1]), *[nn.Tanh()] * 300)
+    assert "the model has over 200 operations" in refusal(model)
 
 
 class Reversed(torch.autograd.Function):

@@ -23,8 +23,9 @@ from .storage import Storage
 
 _MOST_WORK = (1 << 29) - 2  # floats
 _LIMITS = (
-    "gradients and activations may take 2 GiB together, as may any one tensor, and an axis that "
-    "is indexed or sliced may have 2^24 elements. Try a smaller batch, or fewer trained layers"
+    "gradients and activations may take 2 GiB together, as may any one tensor, an axis that is "
+    "indexed or sliced may have 2^24 elements, and a step may do 2^48 operations, 2^44 of them "
+    "in one layer. Try a smaller batch, or fewer trained layers"
 )
 
 

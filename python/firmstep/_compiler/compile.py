@@ -14,6 +14,7 @@ from .._engine.program import Program
 from ..lowlevel import lib
 from .build import build
 from .layers.losses import NAMED_LOSSES
+from .limits import refusing_deep_chains
 from .model import build_model
 from .source_checks import confirm, fewest_rows
 from .trace import FrontEnd
@@ -21,6 +22,7 @@ from .trace import FrontEnd
 _THREADS = 8  # to plan for, unless the user says; the machine that compiles must not matter
 
 
+@refusing_deep_chains()
 def compile(
     model: Any,
     example_inputs: Any,

@@ -18,6 +18,7 @@ from .steps import Access, Apply, Expression, Step, redirect
 
 _serials = itertools.count()
 _layer = ContextVar("layer", default="the model")
+_check: ContextVar["Callable[[Node], None] | None"] = ContextVar("check", default=None)
 
 
 @contextmanager
@@ -28,6 +29,16 @@ def in_layer(layer: str) -> Iterator[None]:
         yield
     finally:
         _layer.reset(token)
+
+
+@contextmanager
+def checking_nodes(check: Callable[["Node"], None]) -> Iterator[None]:
+    """`check` sees each node that is made in this block."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
 
 
 class Lowering(Protocol):
@@ -89,6 +100,10 @@ class Node:
     serial: int = field(default_factory=lambda: next(_serials))  # nodes run in this order
 
     __array_ufunc__ = None  # so that `array * node` comes here, and is no array of nodes
+
+    def __post_init__(self) -> None:
+        if check := _check.get():
+            check(self)
 
     @property
     def rank(self) -> int:

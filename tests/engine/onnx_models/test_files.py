@@ -1,5 +1,6 @@
 """Reading ONNX files, saving them again, and what is refused."""
 
+import os
 import subprocess
 import sys
 
@@ -57,17 +58,55 @@ def test_external_data_is_read_and_saved_inside_the_one_file(tmp_path):
     assert {file.name for file in tmp_path.iterdir()} == {"source", "trained.onnx"}
 
 
-@pytest.mark.parametrize("way", ["upwards", "absolute", "link"])
+@pytest.mark.parametrize("way", ["upwards", "absolute", "link", "linked folder", "sibling"])
 def test_external_data_must_lie_in_the_models_folder(way, tmp_path):
     path = with_external_data(tmp_path / "source")
     outside = path.with_name("weights.bin").rename(tmp_path / "weights.bin")
     path.with_name("link").symlink_to(outside)
-    location = {"upwards": "../weights.bin", "absolute": str(outside), "link": "link"}[way]
+    path.with_name("folder").symlink_to(tmp_path)
+    (tmp_path / "source.bin").write_bytes(outside.read_bytes())
+    location = {
+        "upwards": "../weights.bin",
+        "absolute": str(outside),
+        "link": "link",
+        "linked folder": "folder/weights.bin",
+        "sibling": "../source.bin",  # whose path starts like the folder's
+    }[way]
     model = onnx.load(path, load_external_data=False)
     for tensor in model.graph.initializer:
         next(entry for entry in tensor.external_data if entry.key == "location").value = location
     path.write_bytes(model.SerializeToString())
     with pytest.raises(firmstep.InvalidExternalData, match="leads out of its folder"):
+        compiled(path)
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda model: model.graph.node[0].attribute.add().t,
+        lambda model: model.graph.node[0].attribute.add().g.initializer.add(),
+        lambda model: model.graph.sparse_initializer.add().values,
+        lambda model: model.functions.add().node.add().attribute.add().tensors.add(),
+        lambda model: model.training_info.add().algorithm.initializer.add(),
+    ],
+    ids=["attribute", "subgraph", "sparse", "function", "training"],
+)
+def test_no_tensor_anywhere_in_a_model_reaches_outside(place, tmp_path):
+    (tmp_path / "outside").write_bytes(bytes(4))
+    (tmp_path / "source").mkdir()
+    tensor = place(model := make_model(LAYERS, **WEIGHTS))
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    tensor.external_data.add(key="location", value="../outside")
+    (path := tmp_path / "source/model.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(firmstep.InvalidExternalData, match="leads out of its folder"):
+        compiled(path)
+
+
+def test_external_data_in_a_pipe_is_not_waited_for(tmp_path):
+    data = (path := with_external_data(tmp_path / "source")).with_name("weights.bin")
+    data.unlink()
+    os.mkfifo(data)
+    with pytest.raises(firmstep.AccessFailed, match="it is not a file"):
         compiled(path)
 
 

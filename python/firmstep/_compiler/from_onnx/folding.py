@@ -1,7 +1,7 @@
 """Arithmetic on shapes and other small constants, done by the onnx library's NumPy operators."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ _FOLDED = ONLY_FOLDED.union(
 )
 _SMALL = 1 << 16  # a larger input is a frozen weight, whose views should not be copies
 _LARGEST = 1 << 26
+MOST_FOLDED_BYTES = 1 << 31  # in a whole model
 
 
 def can_fold(kind: str, inputs: Mapping[str, Any]) -> bool:
@@ -51,7 +52,7 @@ def _most_elements(kind: str, inputs: list[Array]) -> float:
         start, limit, step = (float(x.item()) for x in inputs)
         return (limit - start) / step
     if kind in ("ConstantOfShape", "Tile"):
-        return math.prod(inputs[-1].tolist()) * (inputs[0].size if kind == "Tile" else 1)
+        return _product(inputs[-1].tolist()) * (inputs[0].size if kind == "Tile" else 1)
     if kind == "Gather":
         return inputs[0].size * inputs[1].size / max(min(inputs[0].shape), 1)
     shapes = (
@@ -59,4 +60,9 @@ def _most_elements(kind: str, inputs: list[Array]) -> float:
     )
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
-    return math.prod(map(max, zip(*padded, strict=True))) * (len(inputs) if kind == "Concat" else 1)
+    return _product(map(max, zip(*padded, strict=True))) * (len(inputs) if kind == "Concat" else 1)
+
+
+def _product(sizes: Iterable[int]) -> int:
+    """An empty axis counts as one, since a sum over it has a value for all the other axes."""
+    return math.prod(max(size, 1) for size in sizes)

@@ -2,10 +2,22 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 from ..._base.errors import InvalidArgument
-from ..graph import Constant, Input, Node, Op, add, divide, multiply, scalar_value, subtract
+from ..graph import (
+    Constant,
+    Input,
+    Node,
+    Op,
+    add,
+    divide,
+    multiply,
+    nodes_of,
+    scalar_value,
+    subtract,
+)
 from ..layers import losses
 from ..layers.activations import log_softmax, softplus
 from ..layers.arithmetic import clamp, square
@@ -14,6 +26,7 @@ from ..primitives.elementwise import absolute, log, sigmoid, where
 from ..primitives.movement import Assemble, Reduce, Reshape, View, permute, reshape
 from ..primitives.statistics import Softmax
 from ..shapes import elements, full
+from ..simplify import LARGE
 
 _ARITHMETIC: dict[Op, Any] = {add: operator.add, multiply: operator.mul, divide: operator.truediv}
 _TINY = 1e-30
@@ -104,8 +117,15 @@ def _only_moves(op: Op) -> bool:
 
 def _bounds(x: Node) -> tuple[float, float]:
     """The least and most that `x` can be. They show that an average, say, is a probability."""
+    known: dict[Node, tuple[float, float]] = {}
+    for node in nodes_of([x]):
+        known[node] = _bounds_given(node, known)
+    return known[x]
+
+
+def _bounds_given(x: Node, known: Mapping[Node, tuple[float, float]]) -> tuple[float, float]:
     op, unknown = x.op, (-math.inf, math.inf)
-    if isinstance(op, Constant):
+    if isinstance(op, Constant) and 0 < op.values.size <= LARGE:
         return float(op.values.min()), float(op.values.max())
     if isinstance(op, Softmax) or op == sigmoid or (op == divide and _is_sum_of(*x.inputs)):
         return 0, 1
@@ -113,7 +133,7 @@ def _bounds(x: Node) -> tuple[float, float]:
         return unknown
     parts = []
     for part in x.inputs[1:] if op == where else x.inputs:
-        parts.append(_bounds(part))
+        parts.append(known[part])
         if parts[-1] == unknown or (op == divide and parts[1:] and parts[1][0] <= 0):
             return unknown
     if op in _ARITHMETIC:

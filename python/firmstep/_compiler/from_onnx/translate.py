@@ -11,9 +11,10 @@ from ..._base.errors import InvalidArgument
 from ..._base.tensors import Array
 from ..._formats.onnx_file import LINEAR_MODELS, LINEAR_WEIGHTS, OnnxFile, array_of, attribute_name
 from ..graph import Constant, Node, State, in_layer
+from ..limits import within_limits
 from ..shapes import full
 from .each_row import for_each_row, one_row
-from .folding import can_fold, fold
+from .folding import MOST_FOLDED_BYTES, can_fold, fold
 from .interface import Port
 from .operators import OPERATORS, Call
 
@@ -53,7 +54,8 @@ class Translator:
             walk.define(name, Node(state, (), values.shape) if state else values, values.dtype)
         for port, node in inputs.items():
             walk.define(port.name, node, port.dtype)
-        walk.run(self._file.model.graph.node, outputs)
+        with within_limits(rows[1]):
+            walk.run(self._file.model.graph.node, outputs)
         with _blaming("the model's output"):
             return [walk.node(name) for name in outputs]
 
@@ -66,6 +68,7 @@ class _Walk:
         self._values: dict[str, Node | Array] = {}
         self._dtypes: dict[str, np.dtype[Any]] = {}
         self._constants: dict[str, Node] = {}
+        self._folded_bytes = 0
 
     def define(self, name: str, value: Node | Array, dtype: np.dtype[Any]) -> None:
         self._values[name] = value
@@ -116,6 +119,9 @@ class _Walk:
         elif can_fold(node.op_type, given := {x: self.value(x) for x in node.input if x}):
             for name, array in zip(node.output, fold(node, given, self._opset), strict=False):
                 self.define(name, array, array.dtype)
+                self._folded_bytes += array.nbytes
+            if self._folded_bytes > MOST_FOLDED_BYTES:
+                raise InvalidArgument("the model's operators make over 2 GiB of constants")
         else:
             self._translate(node)
 

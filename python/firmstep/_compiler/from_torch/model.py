@@ -17,6 +17,7 @@ from ..._base.tensors import Array
 from ..._tracing.layers import blaming_a_layer, describe, refusal
 from ..graph import Input, Node, in_layer
 from ..layers.losses import check_targets, class_axis
+from ..limits import within_limits
 from ..primitives.movement import reshape
 from ..trace import INPUT_DTYPES, Trace
 from .memory import Memory
@@ -119,7 +120,7 @@ class TorchModel:
         for tensor, node in zip(tensors, inputs, strict=True):
             memory.add_new(tensor, node)
         tracer = Tracer(self._model, memory, [*filter(weights.is_counter, states)])
-        with tracer.watching():
+        with tracer.watching(), within_limits(math.prod(batch[0].shape[:1])):
             loss, prediction = self._forward(tensors)
         with blaming_a_layer(self._model), in_layer(self._root):
             sandbox.refuse_new_tensors()

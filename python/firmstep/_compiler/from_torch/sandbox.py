@@ -28,6 +28,14 @@ class Sandbox(ExitStack):
         self._model, self._weights, self._training = model, weights, training
 
     def __enter__(self) -> "Sandbox":
+        try:
+            self._set_up()
+        except BaseException:  # such as Ctrl-C, after which `with` would not call __exit__
+            self.close()
+            raise
+        return self
+
+    def _set_up(self) -> None:
         self.enter_context(torch.inference_mode(False))
         self.enter_context(torch.random.fork_rng(devices=[]))
         self.callback(random.setstate, random.getstate())
@@ -54,7 +62,6 @@ class Sandbox(ExitStack):
         ]
         self._at_first = self._at_last_start = dict(self._attributes())
         self._reset()
-        return self
 
     def buffers(self) -> dict[str, Tensor]:
         """The buffers as they are now. The model may have assigned new tensors to them."""

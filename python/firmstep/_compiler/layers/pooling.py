@@ -7,6 +7,7 @@ import numpy as np
 
 from ..._base.tensors import Array
 from ..graph import Node, constant
+from ..limits import check_table
 from ..primitives.convolution import Margins
 from ..primitives.indexing import index_select
 from ..primitives.largest import first_maximum
@@ -39,9 +40,11 @@ class Window:
         counts = np.ones(())
         geometry = lengths, self.sizes, self.strides, self.margins, self.dilations, self.positions
         for length, size, stride, (before, after), dilation, count in zip(*geometry, strict=True):
-            seen = np.arange(count)[:, None] * stride + np.arange(size) * dilation - before
+            check_table(count)
+            starts = np.arange(count) * stride - before
             low, high = (-before, length + after) if with_margins else (0, length)
-            counts = np.multiply.outer(counts, ((low <= seen) & (seen < high)).sum(1))
+            first, end = (np.clip(-((starts - edge) // dilation), 0, size) for edge in (low, high))
+            counts = np.multiply.outer(counts, end - first)
         return counts
 
 
@@ -55,8 +58,9 @@ def sum_pool(x: Node, window: Window) -> Node:
 
 
 def average_pool(x: Node, window: Window, with_margins: bool) -> Node:
+    sums = sum_pool(x, window)
     counts = window.counts(full(x.shape[-len(window.sizes) :]), with_margins)
-    return sum_pool(x, window) * constant(1 / (counts if np.ptp(counts) else counts.max()))
+    return sums * constant(1 / (counts if np.ptp(counts) else counts.max()))
 
 
 def _even_window(x: Node, positions: Ints) -> Window | None:

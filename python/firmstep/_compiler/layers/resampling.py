@@ -6,6 +6,7 @@ import numpy as np
 
 from ..._base.tensors import Array
 from ..graph import Node, constant
+from ..limits import check_table
 from ..primitives.convolution import Margins
 from ..primitives.indexing import index_select
 from ..primitives.movement import broadcast, permute, reshape, select, sum_over
@@ -52,7 +53,7 @@ def pad_from_inside(x: Node, margins: Margins, mode: Literal["reflect", "edge", 
     """The modes are NumPy's."""
     for axis, margin in enumerate(margins, x.rank - len(margins)):
         if any(margin):
-            x = index_select(
-                x, axis, constant(np.pad(np.arange(most(x.shape[axis])), margin, mode))
-            )
+            length = most(x.shape[axis])
+            check_table(length + sum(margin))
+            x = index_select(x, axis, constant(np.pad(np.arange(length), margin, mode)))
     return x

@@ -128,6 +128,7 @@ def _conv_transpose(
     _check_channels(x, weight, most(weight.shape[0]))
     rank, lengths = x.rank - 2, full(x.shape[2:])
     strides, dilations = _each(strides, rank), _each(dilations, rank)
+    require(max(strides) <= 1 << 16, "a stride of over 65,536 here")
     extras, margins = _each(output_padding, rank, 0), _paired(pads, rank)
     if output_shape or auto_pad.startswith("SAME"):
         wanted = output_shape or [n * stride for n, stride in zip(lengths, strides, strict=True)]

@@ -9,6 +9,7 @@ from ...._base.tensors import Array
 from ...graph import Node
 from ...layers.resampling import interpolate, nearest
 from ...layers.support import require
+from ...limits import check_table
 from ...shapes import most
 from .table import Call, operator
 
@@ -58,6 +59,7 @@ def _resize(
         if scale == 1:
             continue
         require(transform != "align_corners" or sizes or new == old * scale, "an uneven scale here")
+        check_table(new)
         sources = _SOURCES[transform](np.arange(new), old, new, scale)
         if mode == "linear":
             x = interpolate(x, axis, sources)
