@@ -10,8 +10,9 @@ extern "C" {
 
 /* cdef: begin */
 
-/* A checkpoint is read in two places at once, often a few bytes at a time. Each has a window, which
- * saves a system call for every such read. Set `descriptor`, and zero the rest. */
+/* A checkpoint is read in two places at once, often a few bytes at a time. Each place has a
+ * buffered window, which saves a system call for most such reads. Set `descriptor`, and zero the
+ * rest. */
 typedef struct fstep_file {
     int descriptor;
     bool busy, latest;

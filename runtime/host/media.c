@@ -13,7 +13,7 @@
 
 static size_t capped(size_t size) { return size < LARGEST_TRANSFER ? size : LARGEST_TRANSFER; }
 
-/* Moves past what one read or write did. False if there is no point in going on. */
+/* Adds what one read or write moved to `done`. False if it failed, and not just by a signal. */
 static bool advance(ssize_t result, size_t *done) {
     if (result == 0) {
         errno = EIO; /* the file has shrunk */
@@ -26,7 +26,7 @@ static bool holds(const struct fstep_file_window *window, size_t offset, size_t 
     return offset >= window->offset && offset + size <= window->offset + window->size;
 }
 
-/* False if the bytes are for a plain read to fetch, or to fail on. */
+/* False if no window can hold the bytes. A plain read then fetches them, or gives the cause. */
 static bool read_by_window(fstep_file *file, size_t offset, void *data, size_t size) {
     file->latest ^= !holds(&file->windows[file->latest], offset, size);
     struct fstep_file_window *window = &file->windows[file->latest];
@@ -50,11 +50,14 @@ static bool read_file(void *context, size_t offset, void *data, size_t size) {
         done = read_by_window(file, offset, data, size) ? size : 0;
         __atomic_clear(&file->busy, __ATOMIC_RELEASE);
     }
-    while (done < size && advance(pread(file->descriptor, (char *)data + done, capped(size - done),
-                                        (off_t)(offset + done)),
-                                  &done)) {
+    while (done < size) {
+        const off_t at = (off_t)(offset + done);
+        if (!advance(pread(file->descriptor, (char *)data + done, capped(size - done), at),
+                     &done)) {
+            return false;
+        }
     }
-    return done == size;
+    return true;
 }
 
 static bool write_file(void *context, size_t offset, const void *data, size_t size) {
@@ -62,20 +65,21 @@ static bool write_file(void *context, size_t offset, const void *data, size_t si
     owner->windows[0].size = owner->windows[1].size = 0;
     const int file = owner->descriptor;
     const char *bytes = data;
-    size_t done = 0;
-    while (
-        done < size &&
-        advance(pwrite(file, bytes + done, capped(size - done), (off_t)(offset + done)), &done)) {
+    for (size_t done = 0; done < size;) {
+        const off_t at = (off_t)(offset + done);
+        if (!advance(pwrite(file, bytes + done, capped(size - done), at), &done)) {
+            return false;
+        }
     }
 #ifdef SYNC_FILE_RANGE_WRITE
     /* The disk starts now, which leaves little for the sync. */
     const size_t from = offset - offset % WRITE_BEHIND, passed = offset + size - from;
-    if (done == size && passed >= WRITE_BEHIND) {
+    if (passed >= WRITE_BEHIND) {
         sync_file_range(file, (off_t)from, (off_t)(passed - passed % WRITE_BEHIND),
                         SYNC_FILE_RANGE_WRITE);
     }
 #endif
-    return done == size;
+    return true;
 }
 
 /* The file system has no such call, and so nothing more can be done. */

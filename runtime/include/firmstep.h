@@ -1,5 +1,10 @@
 /* firmstep: Adam, AdamW and SGD inside a fixed memory budget.
  *
+ * To train, describe the parameters as tensors, size an arena with fstep_plan, build the optimizer
+ * in it with fstep_create, and call fstep_step with each batch's gradients. The arena is a block of
+ * the caller's memory. It holds the optimizer's moments, the running averages that it keeps for
+ * each weight. The sections below run from what every program needs to what only tools do.
+ *
  * The library allocates nothing and keeps no global state. A call that returns anything but
  * FSTEP_OK has changed nothing, and explains itself in `error`, which may be NULL. Calls on one
  * optimizer must not overlap. Functions that return no status trust their arguments. */
@@ -24,7 +29,7 @@ extern "C" {
 
 /* ---- Errors -------------------------------------------------------------------------------- */
 
-/* The values equal ExecuTorch's. */
+/* The numbers are those of ExecuTorch's errors. */
 typedef enum fstep_status {
     FSTEP_OK = 0,
     FSTEP_INVALID_STATE = 0x02,
@@ -37,7 +42,7 @@ typedef enum fstep_status {
 
 /* The high byte of a reason is its status. */
 typedef enum fstep_reason {
-    FSTEP_MAY_BE_STALE = 0x0001, /* comes with FSTEP_OK, from calls that read a store */
+    FSTEP_MAY_BE_STALE = 0x0001, /* a warning that comes with FSTEP_OK: see fstep_store_load */
 
     FSTEP_STEP_PENDING = 0x0200,
     FSTEP_NO_STEP_PENDING,
@@ -243,7 +248,7 @@ typedef struct fstep_group_spec {
     fstep_hyper hyper;
     const fstep_tensor *tensors;
     size_t count;
-    fstep_group *join; /* NULL, or an existing group that takes the tensors instead of `hyper` */
+    fstep_group *join; /* NULL, or an existing group for the tensors; `hyper` is then unused */
 } fstep_group_spec;
 
 /* In bytes. `total` is exact for an arena of any alignment: one byte less fails. */
@@ -282,11 +287,11 @@ typedef struct fstep_mark {
 } fstep_mark;
 
 /* Rewinding releases the groups, parameters, state and sums that were added since the mark, and
- * voids later marks. A parameter that loses its history starts afresh. Settings stay. */
+ * voids later marks. A parameter whose moments are released starts afresh. Settings stay. */
 fstep_mark fstep_get_mark(const fstep_optimizer *optimizer);
 fstep_status fstep_rewind(fstep_optimizer *optimizer, fstep_mark mark, fstep_error *error);
 
-/* Follows the named parameter to new memory of the same shape and layout. */
+/* Tells the optimizer that the named parameter now lies in other memory, with the same layout. */
 fstep_status fstep_move_parameter(fstep_optimizer *optimizer, const fstep_tensor *parameter,
                                   fstep_error *error);
 
@@ -311,10 +316,10 @@ fstep_status fstep_prepare(fstep_optimizer *optimizer, const fstep_tensor *gradi
                            fstep_report *report, fstep_error *error);
 /* Cannot fail for a factor from 0 to the report's `safe_factor`. */
 fstep_status fstep_commit(fstep_optimizer *optimizer, float clip_factor, fstep_error *error);
-/* Leaves the groups' step counts and rates alone, for a step that is taken a tensor at a time.
- * A step without gradients then advances them. */
+/* Like fstep_commit, but leaves the groups' step counts and rates alone, for a step that is taken a
+ * tensor at a time. After the last tensor, a step without gradients advances them. */
 fstep_status fstep_commit_part(fstep_optimizer *optimizer, float clip_factor, fstep_error *error);
-/* Does nothing if no step is pending. */
+/* Undoes fstep_prepare. Does nothing if no step is pending. */
 void fstep_abort(fstep_optimizer *optimizer);
 
 /* The step's checks of names, types, shapes and addresses, without reading any value. */
@@ -338,7 +343,7 @@ fstep_status fstep_add_to_sum(fstep_optimizer *optimizer, fstep_sum *sum,
 void fstep_take_mean(fstep_sum *sum);
 
 /* Must call task(argument, i) once for each i below `count`, on any threads, and then return.
- * Only large steps use it. It is fastest if a thread gets the same stretch of tasks every time. */
+ * Only large steps use it. It is fastest if each thread gets the same tasks every time. */
 typedef void (*fstep_task)(void *argument, size_t index);
 typedef void (*fstep_parallel_for)(void *context, fstep_task task, void *argument, size_t count);
 
@@ -380,7 +385,7 @@ typedef struct fstep_slot_info {
     size_t count;
     fstep_group *group;
     uint64_t step;
-    bool warm; /* the moments hold history; SGD's first momentum is not dampened */
+    bool warm; /* the moments have seen a gradient; until then SGD applies no dampening */
     /* Adam and AdamW: first, second and, with amsgrad, largest second moment. SGD: momentum.
      * Float32 moments have the parameter's strides; smaller ones are encoded in row-major order. */
     size_t moment_count; /* 0 until state is reserved */
@@ -410,9 +415,9 @@ void fstep_decode_moment(const fstep_codec *codec, fstep_backend backend, size_t
 #define FSTEP_MAX_RECORDS 1000000  /* groups, parameters, frozen tensors and properties */
 #define FSTEP_MIN_BUFFER 128
 
-/* A file, or a stretch of flash. Each callback returns true on success, and must not call the
- * optimizer. Reads have any offset and size. Writes start at multiples of `write_size` and are
- * multiples of it long, padded with 0xFF. Their `data` is the buffer. */
+/* Where a checkpoint lies: a file, or part of a flash chip. Each callback returns true on success,
+ * and must not call the optimizer. Reads have any offset and size. Writes start at multiples of
+ * `write_size` and are multiples of it long, padded with 0xFF. Their `data` is the buffer. */
 typedef struct fstep_medium {
     void *context;
     bool (*read)(void *context, size_t offset, void *data, size_t size);
@@ -434,9 +439,9 @@ typedef struct fstep_property {
     size_t size; /* of text, in bytes. Loading takes shorter text too, and zeroes the rest. */
 } fstep_property;
 
-/* What goes with the parameters; NULL is all zero. A load fills each frozen tensor and property
- * that is listed here, fails if one is missing, and passes over others. Long lists are quickest in
- * the order of their names. */
+/* What a checkpoint holds besides the optimizer; NULL means nothing. A load fills each frozen
+ * tensor and property that is listed here, fails if one is missing, and passes over others. Long
+ * lists are quickest in the order of their names. */
 typedef struct fstep_contents {
     const fstep_tensor *frozen; /* of any dtype and strides */
     size_t frozen_count;

@@ -137,7 +137,7 @@ class Optimizer {
         return fstep_status(reason >> 8);
     }
 
-    // Valid until the next one. What does not fit is kept just long enough for the core to refuse.
+    // Valid until the next call. A name or rank past the limit stays so, for the core to refuse.
     fstep_tensor describe(std::string_view name, const executorch::aten::Tensor &tensor) {
         const bool holds_null = name.find('\0') != name.npos;
         name_[holds_null ? 0 : name.copy(name_, FSTEP_MAX_NAME + 1)] = '\0';

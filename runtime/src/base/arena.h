@@ -2,8 +2,8 @@
  *
  *   | pad | moments ->          free          <- records | pad |
  *
- * Each end has one granule, so the space that a set of blocks takes does not depend on their
- * order. The worst-case padding is always charged, so it does not depend on the address either. */
+ * All blocks at one end have the same alignment, so the space that they take does not depend on
+ * their order. The worst-case padding is always charged, so it does not depend on the address. */
 #ifndef FSTEP_ARENA_H
 #define FSTEP_ARENA_H
 
@@ -15,7 +15,7 @@
 typedef struct fstep_arena {
     unsigned char *buffer;
     size_t size;
-    size_t capacity;           /* what is used once no space is left */
+    size_t capacity;           /* the bytes that count as used when the arena is full */
     unsigned char *low, *high; /* the free space; setting them back releases what was taken */
 } fstep_arena;
 
@@ -29,7 +29,7 @@ static inline size_t fstep_arena_used(const fstep_arena *arena) {
 /* Fails, with both sizes, if an arena needs more than it has. */
 fstep_status fstep_check_room(size_t required, size_t available, fstep_error *error);
 
-/* The only way to fail: check the sum first, then take its parts. */
+/* Taking cannot fail, so check the total with this first. */
 fstep_status fstep_arena_check(const fstep_arena *arena, size_t bytes, fstep_error *error);
 
 /* `bytes` is a multiple of FSTEP_LINE. The memory is left as it is. */

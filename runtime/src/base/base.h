@@ -19,7 +19,8 @@ _Static_assert(sizeof 0.1 == 8, "compile firmstep without -fsingle-precision-con
 #pragma GCC optimize("fp-contract=off")
 #endif
 
-/* Helium flushes subnormals to zero, yet both compilers would turn a loop over floats into it. */
+/* Helium, the Cortex-M's vector unit, flushes subnormals to zero, yet both compilers would use it
+ * for a loop over floats. */
 #if defined(__ARM_FEATURE_MVE) && defined(__clang__)
 #define FSTEP_NO_HELIUM __attribute__((target("no-mve.fp")))
 #else
@@ -65,7 +66,7 @@ _Static_assert(sizeof 0.1 == 8, "compile firmstep without -fsingle-precision-con
 /* Fills in `error` and returns the status that belongs to `reason`. */
 fstep_status fstep_fail(fstep_error *error, fstep_reason reason, const char *subject);
 
-/* A function whose name ends in `fault` gives the reason to refuse something, or this. */
+/* A function whose name ends in `fault` gives the reason to refuse something, or FSTEP_SOUND. */
 #define FSTEP_SOUND ((fstep_reason)0)
 
 /* Returns from the caller if `call` finds a fault. */

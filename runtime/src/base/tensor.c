@@ -61,7 +61,7 @@ fstep_reason fstep_memory_fault(const fstep_tensor *tensor, fstep_extent *extent
     }
     const uintptr_t origin = (uintptr_t)tensor->data;
     uintptr_t alignment = origin;
-    size_t span = sizeof(float), below = 0; /* of which so many bytes lie below the origin */
+    size_t span = sizeof(float), below = 0; /* negative strides reach below the origin */
     for (size_t axis = 0; axis < tensor->rank; ++axis) {
         const size_t hops = tensor->sizes[axis] - 1;
         const ptrdiff_t stride = hops ? stride_of(tensor, axis, sizeof(float)) : 0;
@@ -119,7 +119,7 @@ void fstep_copy(fstep_direction direction, const fstep_tensor *tensor, const uin
     }
 }
 #else
-/* An odometer has a wheel for each axis, the fastest first. */
+/* A position in a tensor is like an odometer, with a wheel for each axis, the fastest first. */
 typedef struct wheel {
     size_t size, index;
     ptrdiff_t stride;

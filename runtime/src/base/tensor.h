@@ -15,14 +15,16 @@ typedef struct fstep_extent {
 size_t fstep_name_length(const char *name);
 int fstep_compare_names(const char *a, const char *b);
 
-/* Name, dtype, rank and size: all that a plan needs. */
+/* Checks the name, dtype, rank and size, which is all that a plan needs. */
 fstep_reason fstep_shape_fault(const fstep_tensor *tensor);
 size_t fstep_element_count(const fstep_tensor *tensor);
 
-/* Pointer and strides. An empty tensor has an empty extent. */
+/* Checks the pointer and strides, and gives the addresses that the tensor spans, if any. */
 fstep_reason fstep_memory_fault(const fstep_tensor *tensor, fstep_extent *extent);
 
+/* Fills in the order in which the axes lie in memory. */
 void fstep_memory_order(const fstep_tensor *tensor, uint8_t *order);
+/* Whether the floats follow each other in that order, with no gaps. */
 bool fstep_is_dense(const fstep_tensor *tensor, const uint8_t *order);
 
 /* Copies elements of `width` bytes between a tensor and a packed buffer. */

@@ -37,7 +37,7 @@ typedef struct fstep_stored_record {
     uint64_t step;
 } fstep_stored_record;
 
-/* Where a stretch of a group's stored settings lies in an fstep_record. */
+/* Where some of a group's stored settings lie in an fstep_record. */
 typedef struct fstep_field {
     uint8_t offset, size;
     bool is_bool;
@@ -76,12 +76,13 @@ fstep_status fstep_check_medium(const fstep_medium *medium, bool writing, fstep_
 /* FSTEP_OK for FSTEP_SOUND, and otherwise an error about the checkpoint as a whole. */
 fstep_status fstep_refuse_file(fstep_error *error, fstep_reason fault);
 
-/* contents.c: never NULL after a check. */
+/* contents.c: also points NULL contents at empty ones. */
 fstep_status fstep_check_contents(const fstep_optimizer *optimizer, const fstep_contents **contents,
                                   fstep_error *error);
 
-/* moments.c: finite and, after the first moment, not negative. `data` starts a value or a block.
- * The CRC's method stands in for asking the CPU again how wide its vectors are. */
+/* moments.c: whether the values are finite and, unless they are a first moment, not negative.
+ * `data` starts at a value or a block. `method` tells how wide the CPU's vectors are, which is slow
+ * to ask. */
 bool fstep_is_sound(fstep_crc_method method, fstep_dtype state, size_t moment, const uint8_t *data,
                     size_t size);
 

@@ -38,20 +38,23 @@ static void put_number(fstep_writer *writer, size_t number) {
     fstep_put(writer, digits + first, sizeof digits - first);
 }
 
+static bool needs_no_escape(char byte) {
+    return (uint8_t)byte >= ' ' && byte != '"' && byte != '\\';
+}
+
 static void put_escaped(fstep_writer *writer, const char *name) {
-    for (size_t plain = 0;; ++plain) {
-        const uint8_t byte = (uint8_t)name[plain];
-        if (byte < ' ' || byte == '"' || byte == '\\') {
-            fstep_put(writer, name, plain);
-            if (!byte) {
-                return;
-            }
-            const char hex[2] = {(char)('0' + (byte >> 4)), "0123456789abcdef"[byte & 15]};
-            put_text(writer, "\\u00");
-            fstep_put(writer, hex, sizeof hex);
-            name += plain + 1;
-            plain = SIZE_MAX;
+    for (;; ++name) {
+        const char *start = name;
+        while (needs_no_escape(*name)) {
+            ++name;
         }
+        fstep_put(writer, start, (size_t)(name - start));
+        if (!*name) {
+            return;
+        }
+        const char hex[2] = {(char)('0' + (*name >> 4)), "0123456789abcdef"[*name & 15]};
+        put_text(writer, "\\u00");
+        fstep_put(writer, hex, sizeof hex);
     }
 }
 

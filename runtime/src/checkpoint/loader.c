@@ -13,8 +13,8 @@ static FSTEP_NOINLINE fstep_status load_settings(fstep_loader *load, fstep_group
     fstep_record *record = load->record;
     fstep_hyper *hyper = &record->hyper;
     const fstep_algorithm *algorithm = load->optimizer->config.algorithm;
-    /* One rate cannot speak for several groups. */
-    const bool own_rates = load->shared && load->optimizer->groups->next;
+    /* Where one saved group stands for several, each keeps its own rate. */
+    const bool own_rates = load->one_for_all && load->optimizer->groups->next;
     if (!record->has_settings) {
         const double initial_lr = own_rates ? group->hyper.lr : hyper->lr;
         *hyper = group->hyper;
@@ -45,14 +45,14 @@ static FSTEP_NOINLINE fstep_status load_settings(fstep_loader *load, fstep_group
 }
 
 static fstep_status load_group(fstep_loader *load) {
-    load->shared = load->group_count == 1 && !load->record->has_settings;
+    load->one_for_all = load->group_count == 1 && !load->record->has_settings;
     do {
         load->group = fstep_next_group(load->optimizer, load->group);
         if (!load->group) {
             return differs(load, "the number of groups");
         }
         FSTEP_TRY(load_settings(load, load->group));
-    } while (load->shared && load->group->next);
+    } while (load->one_for_all && load->group->next);
     return FSTEP_OK;
 }
 
@@ -86,11 +86,11 @@ static fstep_status load_state(fstep_loader *load, fstep_slot *slot) {
     const fstep_config *config = &optimizer->config;
     fstep_record *record = load->record;
     const char *name = fstep_slot_name(slot);
-    if (!load->group || (slot->group != load->group && !load->shared)) {
+    if (!load->group || (slot->group != load->group && !load->one_for_all)) {
         return fstep_fail(load->error, FSTEP_OTHER_GROUP, name);
     }
-    const size_t in_use =
-        load->shared ? config->algorithm->moment_count(&slot->group->hyper) : load->moment_count;
+    const size_t in_use = load->one_for_all ? config->algorithm->moment_count(&slot->group->hyper)
+                                            : load->moment_count;
     const size_t kept = fstep_moments_kept(in_use);
     if (record->moment_count && record->moment_count != kept) {
         return differs(load, "the number of moments");
@@ -98,7 +98,7 @@ static fstep_status load_state(fstep_loader *load, fstep_slot *slot) {
     if (record->moment_count && load->summary->state_dtype != config->state->dtype) {
         return differs(load, "state_dtype");
     }
-    const bool has_history = record->warm && (in_use || !load->shared);
+    const bool has_history = record->warm && (in_use || !load->one_for_all);
     const bool stored = record->moment_count && has_history;
     const size_t bytes = fstep_moments_bytes(config, kept, slot->count);
     if (!slot->state && bytes && (stored || (in_use && !config->defer_state))) {
@@ -130,7 +130,7 @@ static int compare_listed(const fstep_loader *load, size_t index, fstep_tensor *
 }
 
 /* Bisects, in the hope that the list is sorted, and then tries every entry. Firmware's lists are
- * short enough for the second alone. */
+ * short, so it skips the bisection. */
 static bool find_listed(const fstep_loader *load, fstep_tensor *found) {
     const size_t count = load->record->kind == FSTEP_PROPERTY ? load->contents->property_count
                                                               : load->contents->frozen_count;
@@ -181,7 +181,7 @@ fstep_status fstep_match_record(fstep_loader *load, ptrdiff_t strides[FSTEP_MAX_
 
 /* ---- The two walks ------------------------------------------------------------------------- */
 
-/* Also clears the slots' marks, whatever happens. */
+/* Also clears each slot's `in_checkpoint`, whatever happens. */
 static fstep_status walk_once(fstep_loader *load, fstep_load_walk *walk, void *origin) {
     load->group = NULL;
     fstep_status status = walk(origin, load);
@@ -218,7 +218,7 @@ static fstep_status check_all(fstep_loader *load, fstep_load_walk *walk, void *o
 
 fstep_status fstep_start_load(fstep_loader *load) {
     const fstep_optimizer *optimizer = load->optimizer;
-    if (!optimizer || optimizer->pending.mark) { /* one that is half loaded is welcome */
+    if (!optimizer || optimizer->pending.mark) { /* a half-loaded optimizer may load again */
         return fstep_check_idle(optimizer, load->error);
     }
     return fstep_check_contents(optimizer, &load->contents, load->error);

@@ -17,7 +17,7 @@ typedef struct fstep_loader {
 
     const fstep_threads *threads; /* the optimizer's */
     bool applying, weights_only;
-    bool shared;         /* the only group has no settings, and stands for all of ours */
+    bool one_for_all;    /* the file's only group has no settings, and stands for all of ours */
     fstep_group *group;  /* the one that the last group record was for... */
     size_t moment_count; /* ...and how many moments it has once loaded */
     size_t state_bytes;  /* deferred state that the load must reserve */

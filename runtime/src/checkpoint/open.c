@@ -64,8 +64,8 @@ static bool opens_at(const fstep_medium *medium, size_t at, size_t *size) {
     return !fault || fault == FSTEP_NEWER_VERSION || fault == FSTEP_TRUNCATED;
 }
 
-/* A half is a checkpoint and the next seal, or either alone. What a checkpoint holds is passed
- * over, since a tensor may have any bytes. A store has one or two halves, and at least one seal. */
+/* A half is a checkpoint and the next seal, or either alone. The search skips each checkpoint,
+ * since a tensor may look like a mark. A store has one or two halves, and at least one seal. */
 static fstep_reason find_halves(fstep_store *store, const fstep_medium *medium) {
     size_t at = 0, count = 0, marks = 0;
     bool sealed = false, awaits_seal = false;
@@ -112,7 +112,7 @@ static fstep_reason find_store(fstep_store *store, const fstep_medium *medium) {
     return fstep_holds_nothing(store) ? FSTEP_NO_CHECKPOINT : FSTEP_SOUND;
 }
 
-/* Without them, a checkpoint at the origin may be from fstep_save, with anything after it. */
+/* Tells a store from a plain checkpoint at the origin that has other data after it. */
 static bool has_seals(const fstep_store *store) {
     const fstep_finding *found = store->found;
     return store->newest ? found[1].seal != FSTEP_SEAL_BLANK
@@ -131,10 +131,10 @@ static fstep_status locate(fstep_store *store, const fstep_medium *medium, fstep
     }
     if (fault || (opens && !has_seals(store))) {
         store->medium = *medium;
-        return fstep_fail(error, FSTEP_SOUND, NULL);
+        return fstep_fail(error, FSTEP_SOUND, NULL); /* FSTEP_OK, and clears the reason */
     }
     fstep_choose_half(store, store->newest);
-    return fstep_fail(error, fstep_doubt(store), FSTEP_THE_STORE); /* either way FSTEP_OK */
+    return fstep_fail(error, fstep_doubt(store), FSTEP_THE_STORE); /* FSTEP_OK, with a reason */
 }
 
 fstep_status fstep_open_checkpoint(fstep_reader *reader, const fstep_medium *medium,

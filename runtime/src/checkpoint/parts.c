@@ -2,12 +2,12 @@
 #include "reader.h"
 
 /* Some of a part's bytes: those from the cursor to its end. */
-typedef struct stretch {
+typedef struct range {
     fstep_cursor cursor;
     uint8_t *buffer;
     size_t piece_bytes;
     bool unsound;
-} stretch;
+} range;
 
 typedef struct job {
     const fstep_reader *reader;
@@ -16,7 +16,7 @@ typedef struct job {
 } job;
 
 /* Even direct reads go in pieces, so that the CRC finds them in the cache. */
-static fstep_reason read_stretch(const job *work, stretch *own) {
+static fstep_reason read_range(const job *work, range *own) {
     const fstep_reader *reader = work->reader;
     const fstep_part *part = &work->part;
     uint8_t *const target = part->tensor.data;
@@ -44,20 +44,20 @@ enum {
 
 typedef struct shared_job {
     const job *work;
-    stretch shares[SHARES];
+    range shares[SHARES];
 } shared_job;
 
 static void read_share(void *argument, size_t index) {
     shared_job *shared = argument;
-    stretch own = shared->shares[index]; /* off the others' cache line */
-    read_stretch(shared->work, &own);
+    range own = shared->shares[index]; /* a copy, since others write to that cache line */
+    read_range(shared->work, &own);
     shared->shares[index] = own;
 }
 
 /* Reads as much of `whole` as it can. What is left after a failure is tried again by the caller,
  * whose thread then has the cause. */
 static void read_in_shares(const fstep_threads *threads, const job *work, size_t unit,
-                           stretch *whole) {
+                           range *whole) {
     const size_t bytes = work->part.bytes / SHARES / unit * unit;
     const size_t piece = whole->piece_bytes / SHARES / unit * unit;
     if (fstep_min(bytes, piece) < SMALLEST_SHARE) {
@@ -66,12 +66,11 @@ static void read_in_shares(const fstep_threads *threads, const job *work, size_t
     shared_job shared = {.work = work};
     for (size_t i = 0; i < SHARES; ++i) {
         const size_t at = whole->cursor.at + i * bytes;
-        shared.shares[i] =
-            (stretch){{at, at + bytes, 0, 0}, whole->buffer + i * piece, piece, false};
+        shared.shares[i] = (range){{at, at + bytes, 0, 0}, whole->buffer + i * piece, piece, false};
     }
     fstep_run_tasks(threads, read_share, &shared, SHARES);
     const uint32_t shift = fstep_crc_shift(bytes);
-    for (const stretch *share = shared.shares;
+    for (const range *share = shared.shares;
          share < shared.shares + SHARES && share->cursor.at == share->cursor.end; ++share) {
         whole->cursor.crc = fstep_crc_multiply(whole->cursor.crc, shift) ^ share->cursor.crc;
         whole->cursor.at += bytes;
@@ -94,17 +93,17 @@ fstep_reason fstep_take_parts(fstep_reader *reader, const fstep_threads *threads
         const size_t start = reader->offsets[work.index];
         /* Pieces hold whole values, or whole blocks. */
         const size_t unit = work.index && state == FSTEP_INT8 ? FSTEP_INT8_BLOCK_BYTES : 8;
-        stretch whole = {{start, start + work.part.bytes, reader->data.crc, 0},
-                         medium->buffer,
-                         medium->buffer_size / unit * unit,
-                         false};
+        range whole = {{start, start + work.part.bytes, reader->data.crc, 0},
+                       medium->buffer,
+                       medium->buffer_size / unit * unit,
+                       false};
 #if FSTEP_LARGE_CPU
         if (threads && threads->parallel_for && medium->concurrent_reads) {
             read_in_shares(threads, &work, unit, &whole);
         }
 #endif
         (void)threads;
-        FSTEP_PASS_ON(read_stretch(&work, &whole));
+        FSTEP_PASS_ON(read_range(&work, &whole));
         reader->unsound |= whole.unsound;
         reader->data.at = whole.cursor.at;
         reader->data.crc = whole.cursor.crc;

@@ -4,6 +4,7 @@
 #include "reader.h"
 #include "writer.h"
 
+/* Even a save reads its store, so every medium here must be readable. */
 static fstep_status lay_out(fstep_store *store, const fstep_medium *medium, fstep_error *error) {
     FSTEP_TRY(fstep_check_medium(medium, false, error));
     return fstep_lay_out_store(store, medium) ? FSTEP_OK
@@ -19,7 +20,8 @@ fstep_status fstep_store_load(fstep_optimizer *optimizer, const fstep_contents *
     if (!fstep_survey(&store)) {
         return fstep_refuse_file(error, FSTEP_READ_FAILED);
     }
-    /* Flash that cannot be read at all may be blank, but saying so of a dead one would lose it. */
+    /* Two unreadable seals may be blank flash, or a dead chip that holds a checkpoint. Calling that
+     * empty would make the caller start afresh, so it is reported as a failed read below. */
     const bool dead = store.found[0].seal == FSTEP_SEAL_UNREADABLE &&
                       store.found[1].seal == FSTEP_SEAL_UNREADABLE;
     if (fstep_holds_nothing(&store) && !dead) {
@@ -28,7 +30,7 @@ fstep_status fstep_store_load(fstep_optimizer *optimizer, const fstep_contents *
     FSTEP_TRY(fstep_refuse_file(error, (fstep_reason)store.found[store.newest].fault));
     fstep_choose_half(&store, store.newest);
     FSTEP_TRY(fstep_load(optimizer, contents, &store.medium, error));
-    return fstep_fail(error, fstep_doubt(&store), FSTEP_THE_STORE); /* either way FSTEP_OK */
+    return fstep_fail(error, fstep_doubt(&store), FSTEP_THE_STORE); /* FSTEP_OK, with a reason */
 }
 
 /* ---- Saving -------------------------------------------------------------------------------- */

@@ -64,9 +64,8 @@ static bool a_read_failed(const fstep_finding *half) {
     return half->seal == FSTEP_SEAL_UNREADABLE || half->fault == FSTEP_READ_FAILED;
 }
 
-/* A read that fails may be a bad cell, or a passing fault in front of a good checkpoint, which must
- * be neither passed over nor overwritten. Only a bad cell fails in the same way at a second look.
- */
+/* A failed read may be a bad cell, or a passing fault that hides a good checkpoint, which must be
+ * neither skipped nor overwritten. Only a bad cell fails in the same way at a second look. */
 bool fstep_survey(fstep_store *store) {
     look(store);
     if (!a_read_failed(&store->found[0]) && !a_read_failed(&store->found[1])) {

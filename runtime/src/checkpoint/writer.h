@@ -1,4 +1,4 @@
-/* Writes a checkpoint front to back, with no memory of it: each section walks the records anew. */
+/* Writes a checkpoint front to back, and keeps no list: each section walks the records anew. */
 #ifndef FSTEP_WRITER_H
 #define FSTEP_WRITER_H
 
@@ -36,11 +36,11 @@ struct fstep_writer {
     fstep_crc_method crc_method;
     uint32_t crc;
     size_t record_count, group_count;
-    size_t capacity; /* of the buffer, in whole pages */
-    size_t position; /* bytes put so far... */
-    size_t buffered; /* ...and how many of them wait in the buffer */
-    size_t summed;   /* of those, how many are in the CRC */
-    size_t tensors_end;
+    size_t capacity;    /* of the buffer, in whole pages */
+    size_t position;    /* bytes put so far... */
+    size_t buffered;    /* ...and how many of them wait in the buffer */
+    size_t summed;      /* of those, how many are in the CRC */
+    size_t tensors_end; /* where the tensors that were counted or described so far end */
 };
 
 /* output.c */

@@ -15,7 +15,7 @@ static fstep_status check(const fstep_hyper *hyper, fstep_error *error) {
 
 static size_t moment_count(const fstep_hyper *hyper) { return hyper->amsgrad ? 3 : 2; }
 
-/* The second moment never exceeds the largest square that it has seen. */
+/* The second moment never exceeds the largest square that it has seen, so only that must fit. */
 static float gradient_limit(const fstep_group *group) {
     (void)group;
     return FSTEP_SAFE_GRADIENT;
@@ -51,7 +51,7 @@ static inline __attribute__((always_inline)) void derive(const fstep_slot *slot,
     c->keep = (float)keep;
     c->step_size = (float)step_size;
     c->eps = (float)eps > FLT_MIN ? (float)eps : FLT_MIN;
-    /* The first moment stays under 2^64, but the second may have decayed to nothing. */
+    /* The largest change comes with a first moment of 2^64, and a second of zero. */
     c->plain =
         !hyper->amsgrad && __builtin_fabsf(c->step_size) < c->eps * (FSTEP_SAFE_CHANGE / 0x1p64f);
 }

@@ -38,7 +38,7 @@ FSTEP_NO_HELIUM void fstep_measure(const fstep_optimizer *optimizer, fstep_share
     _Alignas(FSTEP_LINE) float tile[FSTEP_TILE];
     while (fstep_next_run(share, FSTEP_CHUNK)) {
         const float sum = quick_sum_of_squares(optimizer->config.backend, share->run, tile);
-        /* A modest sum shows that every term is modest. NaN fails the comparison. */
+        /* If the sum is safe, so is each of its terms. NaN fails the comparison. */
         if (sum < FSTEP_SAFE_GRADIENT * FSTEP_SAFE_GRADIENT) {
             share->tally.sum_of_squares += (double)sum;
         } else {

@@ -1,4 +1,4 @@
-/* The records that an optimizer keeps in its arena, and the calls between the core's files. */
+/* The records that an optimizer keeps in its arena, and the calls between this folder's files. */
 #ifndef FSTEP_OPTIMIZER_H
 #define FSTEP_OPTIMIZER_H
 
@@ -19,6 +19,7 @@ struct fstep_group {
     fstep_group *next;
 };
 
+/* The record of one parameter. */
 struct fstep_slot {
     uint64_t step;
     fstep_slot *next;
@@ -29,11 +30,11 @@ struct fstep_slot {
     unsigned char *state;         /* the moments, one after another; NULL until reserved */
     const fstep_tensor *gradient; /* NULL outside a step */
     uint8_t rank;
-    bool warm;
-    bool gather_weights; /* the parameter is not dense in the order of its state */
+    bool warm;           /* the moments have seen a gradient */
+    bool gather_weights; /* a step must copy the weights into the order of the moments */
     union {
-        bool gather_gradient; /* nor is this step's gradient */
-        bool in_checkpoint;   /* during a load */
+        bool gather_gradient; /* the same of this step's gradient */
+        bool in_checkpoint;   /* during a load: its record has been met */
     };
     size_t sizes[]; /* followed by the memory order and the name */
 };
@@ -42,7 +43,7 @@ static inline const uint8_t *fstep_slot_order(const fstep_slot *slot) {
     return (const uint8_t *)(slot->sizes + slot->rank);
 }
 
-/* The order of a slot's state, which every pass follows. */
+/* The order of a slot's moments, which every pass follows. NULL is row-major. */
 static inline const uint8_t *fstep_walk_order(const fstep_slot *slot) {
     return slot->gather_weights ? NULL : fstep_slot_order(slot);
 }
@@ -59,7 +60,7 @@ typedef struct fstep_pending {
     unsigned char *mark; /* the arena's low end before the step reserved anything */
     size_t weights;
     fstep_tally tally;
-    float clip_factor;
+    float clip_factor; /* what `max_grad_norm` calls for, unless the commit brings another */
 } fstep_pending;
 
 typedef struct fstep_share fstep_share;
@@ -80,7 +81,7 @@ struct fstep_optimizer {
     fstep_threads threads;
 };
 
-/* The arena charges the sizes in firmstep.h, so that its macros are exact under any ABI. */
+/* A record takes the size that firmstep.h gives, so that its macros hold under any ABI. */
 #define FSTEP_FITS(size, bytes) ((size) <= (bytes) && (bytes) % FSTEP_RECORD_ALIGN == 0)
 _Static_assert(FSTEP_FITS(sizeof(fstep_optimizer), FSTEP_HANDLE_BYTES), "update firmstep.h");
 _Static_assert(FSTEP_FITS(sizeof(fstep_group), FSTEP_GROUP_BYTES), "update firmstep.h");
@@ -113,7 +114,7 @@ struct fstep_codec {
     fstep_encode_kernel *encode[FSTEP_BACKENDS];
 };
 
-/* group.c: `reason` stands for a range, and is the error if `value` lies outside it. */
+/* group.c: each `reason` has its own range, and is the error if `value` lies outside it. */
 fstep_status fstep_check_range(fstep_error *error, fstep_reason reason, const char *name,
                                double value);
 fstep_status fstep_check_ranges(const fstep_algorithm *algorithm, const fstep_hyper *hyper,
@@ -161,7 +162,7 @@ static inline size_t fstep_moments_bytes(const fstep_config *config, size_t mome
  * gradient. Nothing is written to it until it is cleared. */
 fstep_status fstep_reserve_state(fstep_optimizer *optimizer, fstep_slot *first, fstep_error *error);
 void fstep_clear_state_since(const fstep_optimizer *optimizer, unsigned char *mark);
-/* Both of those. */
+/* Reserves, then clears. */
 fstep_status fstep_allocate_from(fstep_optimizer *optimizer, fstep_slot *first, fstep_error *error);
 
 /* schedule.c */

@@ -1,4 +1,5 @@
-/* A pass visits every weight that has a gradient, a share at a time.
+/* A pass visits every weight that has a gradient. It is cut into shares, each a task for one
+ * thread.
  *
  * Shares depend on the tensors' sizes alone, and their tallies are merged in order, so the result
  * is the same however many threads take part. */

@@ -12,10 +12,11 @@ static fstep_status check(const fstep_hyper *hyper, fstep_error *error) {
 
 static size_t moment_count(const fstep_hyper *hyper) { return hyper->momentum != 0; }
 
-/* The most that may be multiplied by this rate. The sum of two still fits in a float. */
+/* The largest value that may be multiplied by this rate. The sum of two is still finite. */
 static float limit_at(float lr) { return FSTEP_SAFE_CHANGE / (lr > 0x1p-24f ? lr : 0x1p-24f); }
 
-/* Momentum adds up to 1 / (1 - momentum) gradients, and carries them to the end of a warm-up. */
+/* Momentum can grow to 1 / (1 - momentum) times a gradient. It also outlasts a warm-up, so the
+ * limit must suit the rate at the end of one. */
 static float gradient_limit(const fstep_group *group) {
     const float now = (float)group->progress.lr, initial = (float)group->hyper.lr;
     const bool carried = group->hyper.momentum != 0 && initial > now;

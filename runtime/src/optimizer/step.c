@@ -46,7 +46,7 @@ void fstep_abort(fstep_optimizer *optimizer) {
     __builtin_memset(&optimizer->pending, 0, sizeof optimizer->pending);
 }
 
-/* Puts what was reserved out of the reach of the abort that ends every step. */
+/* Moves the mark past the new state, since the abort that ends a step releases what lies beyond. */
 static void keep_state(fstep_optimizer *optimizer) {
     fstep_clear_state_since(optimizer, optimizer->pending.mark);
     optimizer->pending.mark = optimizer->arena.low;

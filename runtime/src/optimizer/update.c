@@ -1,31 +1,33 @@
 /* The update pass. Dense float32 data is updated in place; all else passes through stack tiles. */
 #include "pass.h"
 
-/* A tile of encoded state must hold a whole block. Weights and gradients can come in less. */
+/* How many weights or gradients are copied to the stack at once. On a small CPU that is less than
+ * a tile of moments, which must hold a whole block. */
 enum {
     STAGE = FSTEP_TILE > FSTEP_BLOCK ? FSTEP_TILE : 8
 };
 
 /* The int8 blocks of this many weights share their noise, so that a kernel works it out once. */
 enum {
-    STRETCH = 512
+    NOISE_SPAN = 512
 };
-_Static_assert(STRETCH % FSTEP_TILE == 0, "the noise must not depend on the size of a tile");
+_Static_assert(NOISE_SPAN % FSTEP_TILE == 0, "the noise must not depend on the size of a tile");
 
-/* Shuffles each 64 steps. In their own order, a gradient that comes every 144 steps, say, could
- * meet nearly the same noise every time, and always be rounded the same way. */
+/* Shuffles the numbers within each 64 steps. Otherwise a gradient that comes every 144 steps, say,
+ * could meet nearly the same noise every time, and always be rounded the same way. */
 static uint32_t shuffled(uint32_t step) {
     const uint32_t mixed = step / 64 * 0x9E3779B1u;
     return step ^ (mixed ^ mixed >> 15) * 0x85EBCA6Bu >> 26;
 }
 
-/* Rounding noise is index * a + step * b, modulo 2^32. Fractions that are far from any simple one
- * for a and b spread it evenly, so a slowly decaying moment drops a level on time instead of by
- * luck. For second moments that also holds of 2b to 32b, since int8 uses lower bits too. */
+/* Rounding noise is index * a + step * b, modulo 2^32. Neither a / 2^32 nor b / 2^32 is near a
+ * simple fraction, which spreads the noise evenly: a slowly decaying moment drops a level on time
+ * instead of by luck. For second moments that also holds of 2b to 32b, since int8 rounds them with
+ * the lower bits too. */
 static fstep_dither dither_for(const fstep_codec *codec, const fstep_slot *slot, size_t moment,
                                size_t at) {
     const uint32_t per_step = moment ? 0x49EC6691u : 0x6A09E667u, per_index = 0x9E3779B9u;
-    const size_t index = codec->dtype == FSTEP_INT8 ? at / STRETCH * FSTEP_BLOCK : at;
+    const size_t index = codec->dtype == FSTEP_INT8 ? at / NOISE_SPAN * FSTEP_BLOCK : at;
     const uint32_t first = (uint32_t)index * per_index + shuffled((uint32_t)slot->step) * per_step;
     return (fstep_dither){first + 0x80000000u, per_index};
 }
@@ -104,8 +106,8 @@ void fstep_update_encoded(const fstep_config *config, const fstep_run *run,
  * zero and change no header, and this is quicker than the scalar backend. */
 static void update_padded(fstep_adam_int8_kernel *kernel, const fstep_coefficients *c, bool coupled,
                           const fstep_int8_span *span, size_t count) {
-    _Alignas(FSTEP_LINE) float weights[STRETCH], gradient[STRETCH];
-    uint8_t moments[2][FSTEP_MOMENT_BYTES(STRETCH, FSTEP_INT8)];
+    _Alignas(FSTEP_LINE) float weights[NOISE_SPAN], gradient[NOISE_SPAN];
+    uint8_t moments[2][FSTEP_MOMENT_BYTES(NOISE_SPAN, FSTEP_INT8)];
     const size_t whole = count / FSTEP_BLOCK, bytes = (size_t)FSTEP_MOMENT_BYTES(count, FSTEP_INT8);
     for (size_t m = 0; m < 2; ++m) {
         __builtin_memset(moments[m] + whole * (FSTEP_INT8_HEADER + FSTEP_BLOCK) + FSTEP_INT8_HEADER,
@@ -138,8 +140,8 @@ void fstep_update_int8(const fstep_config *config, const fstep_run *run,
         return;
     }
     const bool coupled = algorithm == FSTEP_ADAM && c->adam.weight_decay != 0;
-    for (size_t at = run->begin; at < run->end; at += STRETCH) {
-        const size_t count = fstep_min(STRETCH, run->end - at);
+    for (size_t at = run->begin; at < run->end; at += NOISE_SPAN) {
+        const size_t count = fstep_min(NOISE_SPAN, run->end - at);
         uint8_t *first = slot->state + FSTEP_MOMENT_BYTES(at, FSTEP_INT8);
         const fstep_int8_span span = {
             .weights = slot->data + at,

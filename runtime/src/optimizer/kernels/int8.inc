@@ -32,7 +32,7 @@ FSTEP_INLINE size_t block_length(size_t remaining) {
     return remaining >= FSTEP_BLOCK ? FSTEP_BLOCK : LANES > 1 ? 0 : remaining;
 }
 
-/* So only with vectors is the length of every loop over a block known. */
+/* Loops over a block have a constant length only with vectors, and so only those unroll. */
 #if LANES > 1
 #define UNROLL FSTEP_UNROLL
 #else
@@ -143,8 +143,7 @@ FSTEP_INLINE void fit_unsigned(halves largest, halves smallest, grids *fitted) {
     fitted->scale.all = scale;
 }
 
-/* Each of the `blocks` has `vectors` vectors. The first block stands in for any that are missing.
- */
+/* Each block has `vectors` vectors. With fewer than SEARCHED blocks, the first one is repeated. */
 FSTEP_INLINE void fit_grids(const halves *rounded, size_t blocks, size_t vectors, bool is_signed,
                             grids *fitted) {
     halves largest[SEARCHED], mirrored[SEARCHED];

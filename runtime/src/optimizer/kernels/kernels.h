@@ -68,7 +68,7 @@ typedef void fstep_decode_kernel(const uint8_t *encoded, size_t count, bool is_s
 typedef void fstep_encode_kernel(const float *values, size_t count, bool is_signed,
                                  fstep_dither dither, uint8_t *encoded);
 
-/* For plain coefficients. The scalar backend has none, so that firmware stays small. */
+/* Only for `plain` coefficients. The scalar backend lacks it, so that firmware stays small. */
 typedef void fstep_adam_int8_kernel(const fstep_coefficients *coefficients, bool coupled,
                                     const fstep_int8_span *span, size_t blocks);
 fstep_adam_int8_kernel fstep_adam_int8_avx2, fstep_adam_int8_avx512, fstep_adam_int8_neon;

@@ -1,7 +1,7 @@
 /* The formulas: sum of squares, Adam, AdamW and SGD. */
 
 enum {
-    AHEAD = 2048,
+    AHEAD = 2048,                                               /* bytes to prefetch ahead */
     HELD = FSTEP_COMPACT && LANES == 1 ? 4 : FSTEP_SUMS / LANES /* partial sums in registers */
 };
 
@@ -75,7 +75,7 @@ FSTEP_INLINE floats average_square(fstep_average c, floats x, floats sample) {
     return c.keep * x + c.gain * sample * sample;
 }
 
-/* The check pass has seen the gradient, but not the weight. */
+/* Adam adds the decay to the gradient. The check pass has not seen the weight, hence the clamp. */
 FSTEP_INLINE floats adam_gradient(fstep_adam_coefficients c, bool coupled, floats g, floats w) {
     return coupled ? clamp(g + c.weight_decay * w, FSTEP_SAFE_GRADIENT) : g;
 }
