@@ -14,6 +14,13 @@ STRICT = [
 ]
 SANITIZERS = ["-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
+#: What a Cortex-M program needs in order to use stdio under QEMU.
+SEMIHOSTED = [
+    ROOT / "tests/targets/start.c",
+    "--specs=rdimon.specs",
+    "-Wl,--section-start=.vectors=0,--defsym=__stack=0x20080000",
+]
+
 
 def build(output, *arguments, compiler="cc"):
     includes = [f"-I{ROOT}/runtime/{folder}" for folder in ("include", "host")]

@@ -82,9 +82,8 @@ def test_one_command_takes_an_onnx_model_to_firmware_and_a_dump_takes_it_back(tm
     (trained,) = map(
         onnx.numpy_helper.to_array, onnx.load(tmp_path / "trained.onnx").graph.initializer
     )
-    np.testing.assert_allclose(
-        trained, np.eye(3) * (1 - 1e-5) + 1e-3, rtol=1e-6
-    )  # AdamW's first step
+    after_adamws_first_step = np.eye(3) * (1 - 1e-5) + 1e-3
+    np.testing.assert_allclose(trained, after_adamws_first_step, rtol=1e-6)
 
 
 def test_writing_it_again_replaces_only_its_own_files(tmp_path):

@@ -40,6 +40,8 @@ def test_flash_and_static_data(core):
     adamw = core.flash(USES["float32 AdamW"])
     assert adamw.with_lto <= 6.25 * 1024
     assert adamw.ours <= 6.5 * 1024
+    assert core.flash(USES["int8 AdamW"]).ours <= 7.75 * 1024
+    assert core.flash(USES["float32 AdamW, flash store"]).ours <= 15.75 * 1024
     assert core.flash(API).static_data == 0
 
 

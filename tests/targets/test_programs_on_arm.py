@@ -1,17 +1,10 @@
 """The stored programs, which use every kernel and function, give the host's bits on Arm."""
 
-from pathlib import Path
-
 import pytest
 from cross import AARCH64, CORE, CORTEX_M4F, ENGINE, HOST, ROOT, call
 
+from support.native import SEMIHOSTED
 from support.programs import FOLDER, PATHS
-
-SEMIHOSTED = [
-    Path(__file__).with_name("start.c"),
-    "--specs=rdimon.specs",
-    "-Wl,--section-start=.vectors=0,--defsym=__stack=0x20400000",
-]
 
 
 def harness(target, folder, *options):
@@ -29,6 +22,7 @@ def test_aarch64_with_and_without_neon(on_host, tmp_path):
 
 
 def test_a_cortex_m4f_with_its_smaller_tiles(on_host, tmp_path):
-    program = harness(CORTEX_M4F, tmp_path, "-Os", *SEMIHOSTED)
+    large_heap = "-Wl,-Tdata=0x21000000"  # the board has 16 MiB there, and only 4 after the code
+    program = harness(CORTEX_M4F, tmp_path, "-Os", *SEMIHOSTED, large_heap)
     names = " ".join(path.name for path in PATHS)
     assert call(*CORTEX_M4F.emulator, program, "-append", names, cwd=FOLDER) == on_host

@@ -5,7 +5,6 @@ The core is compiled as in someone else's build, with no flag but the one that i
 
 import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,13 +23,9 @@ from cross import (
 )
 
 from support import elementary
+from support.native import SEMIHOSTED
 
 TESTS = sorted((ROOT / "tests/c").glob("*.c"))
-SEMIHOSTED = [
-    Path(__file__).with_name("start.c"),
-    "--specs=rdimon.specs",
-    "-Wl,--section-start=.vectors=0,--defsym=__stack=0x20080000",
-]
 
 
 def clang(*flags):
