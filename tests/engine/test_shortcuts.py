@@ -1,4 +1,4 @@
-"""The executor's faster ways: batch norm's own loops, and threads that share a single row."""
+"""The executor's faster ways: batch norm's own loops, and when threads share the work."""
 
 import re
 
@@ -79,3 +79,13 @@ def test_threads_that_share_one_row_change_no_bit(budget):
     alone = bits(program, x[:1], threads=1)
     assert np.isfinite(alone[0]).all()
     assert all(bits(program, x[:1], threads=threads) == alone for threads in (2, 3, 7))
+
+
+@pytest.mark.parametrize(("rows", "threads", "shared"), [(16, None, 0), (16, 2, 1), (128, None, 1)])
+def test_a_perceptron_trains_on_one_thread_while_its_batch_is_small(rows, threads, shared):
+    model = nn.Sequential(nn.Linear(300, 200), nn.ReLU(), nn.Linear(200, 300))
+    x = torch.randn(rows, 300)
+    program = firmstep.compile(model, (x, x), loss="mse", threads=threads)
+    training_ends = program.image.header.routines[lib.FSTEP_EVALUATION].code.offset
+    threaded = {i.end <= training_ends for i in instructions(program) if i.stage.threaded}
+    assert threaded == ({False, True} if shared else {False})

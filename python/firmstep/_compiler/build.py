@@ -20,7 +20,9 @@ from .schedule import Scheduler
 from .shapes import Ints, dense_strides, elements
 from .steps import Access, Buffer
 from .storage import Storage
+from .timing import is_faster_alone
 
+_THREADS = 8  # to plan for, unless the user says; the machine that compiles must not matter
 _MOST_WORK = (1 << 29) - 2  # floats
 _LIMITS = (
     "gradients and activations may take 2 GiB together, as may any one tensor, an axis that is "
@@ -30,7 +32,7 @@ _LIMITS = (
 
 
 def build(
-    model: Model, fewest_rows: tuple[int, int], threads: int, notes: Mapping[str, Any]
+    model: Model, fewest_rows: tuple[int, int], threads: int | None, notes: Mapping[str, Any]
 ) -> Image:
     """`fewest_rows` are for training and for evaluation. `notes` has the budget and settings."""
     graphs = model.training, model.evaluation, model.prediction
@@ -41,8 +43,12 @@ def build(
     losses = [wanted[LOSS].buffer if LOSS in wanted else None for wanted in results]
     tensors = [*map(_input, model.inputs), _output(model)]
     tensors += [_state(node, storage, results[0], model.counts) for node in states]
+    lowered = [lower(graph, wanted, storage) for graph, wanted in zip(graphs, results, strict=True)]
+    weights = sum(elements(tensor.shape) for tensor in tensors if tensor.role == "weight")
+    alone = threads is None and is_faster_alone(lowered[0], weights)
     notes = {
         **notes,
+        "trains on one thread": alone,
         "identity": model.identity,
         "revision": REVISION,
         "fixed rows": model.fixed_rows,
@@ -50,7 +56,8 @@ def build(
     }
 
     def write(layouts: Sequence[Layout], more_notes: Mapping[str, Any]) -> Image:
-        routines = list(map(Routine, layouts, losses, (*fewest_rows, fewest_rows[1])))
+        rows, threaded = (*fewest_rows, fewest_rows[1]), (not alone, True, True)
+        routines = list(map(Routine, layouts, losses, rows, threaded))
         try:
             return Image(Writer(model.rows, tensors, routines).finish({**notes, **more_notes}))
         except (InvalidExternalData, OverflowError):
@@ -63,10 +70,10 @@ def build(
     limit = None if budget is None else min(max(0, budget - fixed_bytes) // 8 * 2, _MOST_WORK)
 
     layouts: list[Layout] = []
-    for graph, wanted, loss in zip(graphs, results, losses, strict=True):
+    for graph, steps, wanted, loss in zip(graphs, lowered, results, losses, strict=True):
         kept = [access.buffer for access in wanted.values() if access.buffer.region == "work"]
-        steps = lower(graph, wanted, storage)
-        scheduler = Scheduler(steps, dict.fromkeys(kept), None if layouts else loss, threads)
+        workers = 1 if alone and not layouts else threads or _THREADS
+        scheduler = Scheduler(steps, dict.fromkeys(kept), None if layouts else loss, workers)
         if graph is model.prediction and budget is not None:  # a predictor has an arena of its own
             limit = layouts[0].size // 4
         layout = scheduler.schedule(limit)

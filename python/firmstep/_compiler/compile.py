@@ -19,8 +19,6 @@ from .model import build_model
 from .source_checks import confirm, fewest_rows
 from .trace import FrontEnd
 
-_THREADS = 8  # to plan for, unless the user says; the machine that compiles must not matter
-
 
 @refusing_deep_chains()
 def compile(
@@ -52,13 +50,14 @@ def compile(
         optimizer, settings: As for `firmstep.plan`: `state_dtype`, `accumulate`, `amsgrad` and
             `momentum` change the size. They become the defaults of `program.session`.
         threads: How many to leave room for. A session may use more or fewer, with the same bits.
+            None is 8, except that a small model with small batches trains on one.
     """
     notes: dict[str, Any] = {
         "settings": _checked_settings({"optimizer": optimizer, **settings}),
         "budget": None if budget is None else parse_budget(budget),
         "loss": loss,
     }
-    threads = _THREADS if threads is None else at_least(1, "threads", threads)
+    threads = None if threads is None else at_least(1, "threads", threads)
     rounded = choose("frozen_dtype", frozen_dtype or "float32", {"float32": False, "int8": True})
     keywords, batch = _example(example_inputs)
     if loss is not None and loss not in NAMED_LOSSES:

@@ -37,6 +37,7 @@ class Routine(NamedTuple):
     layout: Layout
     loss: Buffer | None
     fewest_rows: int
+    threaded: bool
 
 
 def _struct(kind: str, **fields: Any) -> bytes:
@@ -79,7 +80,7 @@ class Writer:
         self._text_size = 0
         self._state, self._constants = _Pool(), _Pool()
         self._table = b"".join(self._tensor(tensor, routines[0].layout) for tensor in tensors)
-        self._code = [self._routine(routine.layout) for routine in routines]
+        self._code = [self._routine(routine) for routine in routines]
         self._routines = routines
         noise_count = tensors[-1].buffer
         assert noise_count
@@ -144,8 +145,9 @@ class Writer:
             order=list(tensor.order),
         )
 
-    def _routine(self, layout: Layout) -> bytes:
+    def _routine(self, routine: Routine) -> bytes:
         """Unsliced steps in a row share a stage, since that is quicker to run."""
+        layout = routine.layout
         groups: list[tuple[int, list[bytes]]] = []
         for number, stage in enumerate(layout.stages):
             if not (groups and stage.extent == 1 == layout.stages[groups[-1][0]].extent):
@@ -153,7 +155,7 @@ class Writer:
             for member in stage.members:
                 groups[-1][1].append(self._instruction(member, number, layout))
         return b"".join(
-            _stage_header(layout, number, len(code)) + b"".join(code) for number, code in groups
+            _stage_header(routine, number, len(code)) + b"".join(code) for number, code in groups
         )
 
     def _instruction(self, member: Member, number: int, layout: Layout) -> bytes:
@@ -232,7 +234,8 @@ def _with_fewest_loops(member: Member) -> tuple[Step, int | None]:
     return step, split
 
 
-def _stage_header(layout: Layout, number: int, instructions: int) -> bytes:
+def _stage_header(routine: Routine, number: int, instructions: int) -> bytes:
+    layout = routine.layout
     stage: Stage = layout.stages[number]
     local = layout.local_memory[number]
     return _struct(
@@ -240,7 +243,7 @@ def _stage_header(layout: Layout, number: int, instructions: int) -> bytes:
         instruction_count=instructions,
         extent=_per_row(stage.extent),
         per_row=isinstance(stage.extent, Rows),
-        threaded=stage.is_worth_threads,
+        threaded=routine.threaded and stage.is_worth_threads,
         ordered=any(member.ordered for member in stage.members),
         heavy=stage.is_heavy,
         slice=local.slice,

@@ -1,5 +1,7 @@
 """Guesses how many cycles work takes. The guesses only ever choose between plans."""
 
+from collections.abc import Iterable
+
 from .shapes import elements
 from .steps import Step, once_per_step
 
@@ -14,6 +16,10 @@ PER_STAGE = 6_000
 """For threads to start on it, and to meet at its end."""
 PER_MOVED_FLOAT = 0.25
 """For data that one thread wrote to reach the others."""
+_PER_SHARED_WEIGHT = 7
+"""Each step changes every weight, which must then reach every thread, as must its gradient."""
+_CACHED_WEIGHTS = 1 << 20
+"""More than this come from far away in any case."""
 
 
 @once_per_step
@@ -34,3 +40,8 @@ def cycles_per_slice(step: Step, split: int) -> float:
     shared = (access for access in (step.operand(0), step.operand(2)) if not access.strides[split])
     sizes = (elements(n for n, s in zip(step.shape, a.strides, strict=True) if s) for a in shared)
     return PER_CALL + sum(sizes) / 4
+
+
+def is_faster_alone(training: Iterable[Step], weights: int) -> bool:
+    """A small perceptron, on a few dozen rows, uses each weight too little to repay threads."""
+    return weights <= _CACHED_WEIGHTS and sum(map(cycles, training)) < _PER_SHARED_WEIGHT * weights

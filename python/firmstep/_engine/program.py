@@ -85,8 +85,9 @@ class Program:
             del settings["optimizer"]
             kind: Any = choose("optimizer", need.algorithm, OPTIMIZERS)
             accumulate = settings.pop("accumulate", 1)
+            helpers = 1 if image.notes.get("trains on one thread") else pool
             optimizer = kind(
-                module.parameters, arena=rest, threads=pool, backend=backend, **settings
+                module.parameters, arena=rest, threads=helpers, backend=backend, **settings
             )
             return ProgramSession(
                 module, optimizer, accumulate, settings.get("nonfinite") == "skip"
