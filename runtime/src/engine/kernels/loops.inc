@@ -79,6 +79,11 @@ TARGET static void list_offsets(const fstep_call *call, const fstep_array *array
         uint32_t offset = (uint32_t)offset_at(array, loops, index); /* it may wrap after the last */
         const size_t run = fstep_min(call->sizes[last] - index[last], (size_t)(end - offsets));
         const int32_t *const run_end = offsets + run;
+        for (; LANES > 1 && run_end - offsets > LANES; offsets += LANES) {
+            const words some = offset + lane_numbers() * (uint32_t)stride;
+            __builtin_memcpy(offsets, &some, sizeof some);
+            offset += LANES * (uint32_t)stride;
+        }
         do {
             *offsets++ = (int32_t)offset;
             offset += (uint32_t)stride;

@@ -16,6 +16,7 @@ enum {
 enum {
     SMALL_CPU = SIZE_MAX <= UINT32_MAX,
     MOST_VECTORS = REGISTERS / 8,
+    LONE_ROW_VECTORS = SMALL_CPU ? MOST_VECTORS : 8, /* one row needs more to keep a CPU busy */
     MOST_ROWS = 9,
     FAR_AWAY = 1 << 15, /* a b of this many elements is unlikely to be in the cache */
     BLOCK_ROWS = SMALL_CPU ? 40 : 288,
@@ -23,8 +24,7 @@ enum {
     PANEL = SMALL_CPU ? MOST_DEPTH * MOST_VECTORS * LANES : 2048 * MOST_VECTORS /* floats */
 };
 
-/* The part of b that comes next. Large weights lie far out in memory, so each strip fetches some.
- */
+/* The part of b that comes next. Large weights are not in the cache, so each strip fetches some. */
 typedef struct lookahead {
     uintptr_t first;
     size_t stride, runs, run_bytes;
@@ -54,13 +54,13 @@ FSTEP_INLINE const void *settled(const void *address) {
 FSTEP_INLINE void multiply_strip(size_t rows, size_t vectors, bool depthwise, const panel *p,
                                  size_t first_row) {
     const size_t tail = p->width - (vectors - 1) * LANES;
-    floats sums[MOST_ROWS][MOST_VECTORS];
+    floats sums[MOST_ROWS][LONE_ROW_VECTORS];
     const float *a[MOST_ROWS];
 #pragma GCC unroll 9
     for (size_t row = 0; row < rows; ++row) {
         a[row] = settled(p->a + p->a_rows[first_row + row]);
         const float *from = p->start ? p->start : p->c + p->c_rows[first_row + row];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (size_t v = 0; v < vectors; ++v) {
             sums[row][v] =
                 v + 1 < vectors ? load(from + v * LANES) : load_some(from + v * LANES, tail);
@@ -70,8 +70,8 @@ FSTEP_INLINE void multiply_strip(size_t rows, size_t vectors, bool depthwise, co
     const uintptr_t b_stride = (uintptr_t)p->b_stride * sizeof(float);
     const int32_t *step = p->a_steps, *const end = step + p->depth;
     do {
-        floats b[MOST_VECTORS];
-#pragma GCC unroll 4
+        floats b[LONE_ROW_VECTORS];
+#pragma GCC unroll 8
         for (size_t v = 0; v < vectors; ++v) {
             b[v] = load((const float *)b_row + v * LANES);
         }
@@ -79,7 +79,7 @@ FSTEP_INLINE void multiply_strip(size_t rows, size_t vectors, bool depthwise, co
 #pragma GCC unroll 9
         for (size_t row = 0; row < rows; ++row) {
             const float *from = a[row] + *step;
-#pragma GCC unroll 4
+#pragma GCC unroll 8
             for (size_t v = 0; v < vectors; ++v) {
                 const floats x = !depthwise    ? spread(*from)
                                  : vectors > 1 ? load(from + v * LANES)
@@ -92,7 +92,7 @@ FSTEP_INLINE void multiply_strip(size_t rows, size_t vectors, bool depthwise, co
 #pragma GCC unroll 9
     for (size_t row = 0; row < rows; ++row) {
         float *to = p->c + p->c_rows[first_row + row];
-#pragma GCC unroll 4
+#pragma GCC unroll 8
         for (size_t v = 0; v < vectors; ++v) {
             store_some(to + v * LANES, sums[row][v], v + 1 < vectors ? LANES : tail);
         }
@@ -111,13 +111,19 @@ FSTEP_INLINE void multiply_rows(size_t vectors, bool depthwise, const panel *p) 
     const size_t most = SMALL_CPU ? 4 : fstep_min((REGISTERS - 1) / vectors - 1, MOST_ROWS);
     const size_t runs = SMALL_CPU || !p->next_b.runs ? 0 : p->next_b.runs * most / p->rows + 1;
     size_t row = 0;
-    /* Eight rows go as four and four, since a strip of two has too few sums to keep a CPU busy. */
-    for (; row + most <= p->rows && (most != 6 || p->rows - row != 8); row += most) {
+    /* A strip of one or two rows has too few sums to keep a CPU busy, so the last ones even out. */
+    for (; row + most <= p->rows; row += most) {
+        if (most == 6 && (p->rows - row == 7 || p->rows - row == 8)) {
+            break;
+        }
         look_ahead(&p->next_b, row / most * runs, runs);
         multiply_strip(most, vectors, depthwise, p, row);
     }
-    for (; !SMALL_CPU && row + 4 <= p->rows; row += 4) {
+    for (; !SMALL_CPU && row + 4 <= p->rows && row + 5 != p->rows; row += 4) {
         multiply_strip(4, vectors, depthwise, p, row);
+    }
+    for (; !SMALL_CPU && row + 3 <= p->rows; row += 3) {
+        multiply_strip(3, vectors, depthwise, p, row);
     }
     for (; !SMALL_CPU && row + 2 <= p->rows; row += 2) {
         multiply_strip(2, vectors, depthwise, p, row);
@@ -128,7 +134,10 @@ FSTEP_INLINE void multiply_rows(size_t vectors, bool depthwise, const panel *p) 
 }
 
 /* How much of the columns that are left the next panel takes. */
-FSTEP_INLINE size_t panel_width(size_t left, bool depthwise) {
+FSTEP_INLINE size_t panel_width(size_t left, size_t rows, bool depthwise) {
+    if (!SMALL_CPU && rows == 1 && !depthwise && left >= LONE_ROW_VECTORS * LANES) {
+        return LONE_ROW_VECTORS * LANES;
+    }
     const size_t most = (depthwise ? 2 : MOST_VECTORS) * LANES;
     return left >= most ? most : depthwise || SMALL_CPU ? fstep_min(left, LANES) : left;
 }
@@ -141,6 +150,8 @@ TARGET FSTEP_NOINLINE static void multiply_panel(const panel *restrict p, bool d
     const size_t vectors = (p->width + LANES - 1) / LANES;
     if (FSTEP_LINKS(KERNELS, FSTEP_DEPTHWISE) && depthwise) {
         vectors == 2 ? multiply_rows(2, true, p) : multiply_rows(1, true, p);
+    } else if (!SMALL_CPU && vectors == LONE_ROW_VECTORS) {
+        multiply_strip(1, LONE_ROW_VECTORS, false, p, 0);
     } else if (vectors == MOST_VECTORS) {
         multiply_rows(MOST_VECTORS, false, p);
     } else if (!SMALL_CPU && MOST_VECTORS > 3 && vectors == 3) {
@@ -227,7 +238,7 @@ FSTEP_INLINE lookahead find_next_b(const product_loops *l, ptrdiff_t at, size_t 
 
 /* The panel's rows, for the point `index` of the loops g. */
 FSTEP_INLINE void multiply_block(const product_loops *l, const size_t *index, panel *p) {
-    _Alignas(FSTEP_LINE) float packed[PANEL], start[MOST_VECTORS * LANES];
+    _Alignas(FSTEP_LINE) float packed[PANEL], start[LONE_ROW_VECTORS * LANES];
     const fstep_call *call = l->call;
     const size_t n = call->loops - 1;
     const bool depthwise = strides_of(&call->arrays[A])[n];
@@ -238,7 +249,7 @@ FSTEP_INLINE void multiply_block(const product_loops *l, const size_t *index, pa
             at[i] = array->first + offset_at(array, l->g, index) +
                     (ptrdiff_t)column * strides_of(array)[n];
         }
-        p->width = panel_width(l->columns - column, depthwise);
+        p->width = panel_width(l->columns - column, p->rows, depthwise);
         p->c = floats_at(&call->arrays[C], at[C]);
         p->a = floats_at(&call->arrays[A], at[A]);
         const block first = {at[START], 0, strides_of(&call->arrays[START])[n], 1, p->width};
