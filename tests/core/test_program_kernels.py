@@ -138,7 +138,7 @@ def test_a_product_takes_any_layouts(kinds):
 
 
 @pytest.mark.parametrize(
-    "sizes", [[11, 300, 130], [40, 16, 64], [300, 3, 48], [8, 520, 64]], ids=str
+    "sizes", [[11, 300, 130], [40, 16, 64], [300, 3, 48], [8, 520, 64], [1, 300, 300]], ids=str
 )
 def test_a_product_takes_more_than_a_panel(sizes):
     for seed in range(8):
