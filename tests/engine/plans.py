@@ -84,9 +84,10 @@ class Planner:
             return error
         raise AssertionError(f"{budget} bytes are enough")
 
-    def assert_same_bits(self, program, rows, threads):
+    def assert_same_bits(self, program, rows, threads, backend=None):
         rows = max(rows, self._fewest[0])
-        actual, expected = (_bits(p, self.batch, rows, threads) for p in (program, self.plain))
+        actual = _bits(program, self.batch, rows, threads, backend)
+        expected = _bits(self.plain, self.batch, rows, threads, None)
         assert [name for name in expected if actual[name] != expected[name]] == []
 
     def assert_same_formulas(self, program, rows, threads):
@@ -99,10 +100,10 @@ class Planner:
         return checker.seen
 
 
-def _bits(program, batch, rows, threads):
+def _bits(program, batch, rows, threads, backend):
     batch = [x[:rows] for x in batch]
     arena = np.full(program.plan.nbytes // 4 + 16, np.nan, np.float32)
-    module = program.session(arena=arena, threads=threads).module
+    module = program.session(arena=arena, threads=threads, backend=backend).module
     module.forward_backward(*batch)  # so that the buffers and the noise have moved on
     loss, gradients = module.forward_backward(*batch)
     found = {name: x.tobytes() for name, x in {**gradients, **module.buffers}.items()}

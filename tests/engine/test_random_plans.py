@@ -4,7 +4,6 @@ from collections import Counter
 
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from torch import nn
 
 from engine.plans import small_scale
 from engine.random_models.cases import Case
@@ -18,16 +17,9 @@ MECHANISMS = ["slices", "threads", "local memory", "turns", "in place", "repeats
 def cases(draw):
     case = Case("torch", draw(st.integers(0, 1000)), length=draw(st.integers(2, 6)))
     assume(case.is_a_fair_test())
-    # Earlier values are found by their number, so the dropout joins a step that is there.
-    steps, dropout = case.model.steps, nn.Dropout(draw(st.sampled_from([0.3, 0])))
-    at = draw(st.integers(0, len(steps) - 1))
-    steps[at] = Then(steps[at], dropout)
+    if draw(st.booleans()):
+        case.add_dropout()
     return case
-
-
-class Then(nn.Sequential):
-    def forward(self, values, indices):
-        return self[1](self[0](values, indices))
 
 
 def test_random_plans():

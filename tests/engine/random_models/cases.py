@@ -6,8 +6,10 @@ from contextlib import nullcontext
 
 import onnx
 import torch
+from torch import nn
 from torch.nn import functional as F
 
+import firmstep
 from engine.compare import assert_matches_torch
 from engine.plans import Planner, small_scale
 from engine.random_models import onnx_steps, torch_steps
@@ -15,6 +17,7 @@ from engine.random_models.chains import Chain, Draft, MixingStep, Step
 
 FRONT_ENDS = {"torch": torch_steps, "onnx": onnx_steps}
 LOSSES = {"mse": F.mse_loss, "l1": F.l1_loss, "cross_entropy": F.cross_entropy}
+BACKENDS = firmstep.backends()
 TOLERANCE = 2e-4
 
 
@@ -100,21 +103,41 @@ class Case:
             onnx.save(onnx_steps.to_onnx(self.model, shape, self.declared_rows), path)
             return Planner(path, self.batch, loss=self.loss, train=self.trained())
 
+    def add_dropout(self):
+        steps, at = self.model.steps, self.draft.randrange(len(self.model.steps))
+        steps[at] = _Then(steps[at], nn.Dropout(0.3))
+
     def check(self):
-        """It trains as in torch, with the same bits for any budget, rows and threads."""
+        """It trains as in torch. With dropout, only its own programs can be compared."""
+        program, reference = self._check_bits(), LOSSES.get(self.loss)
+        any_rows = not program.image.notes["fixed rows"]
+        assert any_rows or any(isinstance(step, MixingStep) for step in self.draft.steps)
+        assert_matches_torch(
+            program, self.model, self.batch, None, reference, None, any_rows, TOLERANCE
+        )
+        if self.front_end == "torch" and self.draft.flip(0.2):
+            self.add_dropout()
+            self._check_bits()
+
+    def _check_bits(self):
+        """They are the same for any budget, threads and backend. Returns the smallest program."""
         d, planner = self.draft, self.planner()
         threads, rows = d.choice([1, 2, 3, 8]), len(self.batch[0])
         with small_scale() if not self.wide and d.flip(0.7) else nullcontext():
             fastest, least = planner.plan(None, threads), planner.refusal(0, threads).required
             assert least <= fastest.plan.nbytes
-            budgets = least, d.randint(least, fastest.plan.nbytes)
+            budgets = d.randint(least, fastest.plan.nbytes), least
             programs = [planner.plan(budget, threads) for budget in budgets]
         assert all(p.plan.nbytes <= budget for p, budget in zip(programs, budgets, strict=True))
-        reference, any_rows = LOSSES.get(self.loss), not fastest.image.notes["fixed rows"]
-        assert any_rows or any(isinstance(step, MixingStep) for step in d.steps)
-        assert_matches_torch(
-            fastest, self.model, self.batch, None, reference, None, any_rows, TOLERANCE
-        )
         for program in (fastest, *programs):
             for count in (rows, d.randrange(1, rows)):
-                planner.assert_same_bits(program, count, d.choice([1, 2, 3]))
+                backend = BACKENDS[int(d.random() * len(BACKENDS))]  # one draw on any machine
+                planner.assert_same_bits(program, count, d.randint(1, 3), backend)
+        return programs[-1]
+
+
+class _Then(nn.Sequential):
+    """One step, so that those after it still find earlier values by their number."""
+
+    def forward(self, values, indices):
+        return self[1](self[0](values, indices))
