@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Protocol
 import numpy as np
 
 from .._base.tensors import Array
-from .shapes import Ints, Shape, broadcast_shapes, dense_strides
+from .shapes import Ints, Shape, broadcast_shapes
 from .steps import Access, Apply, Expression, Step, redirect
 
 _serials = itertools.count()
@@ -190,10 +190,6 @@ def scalar_value(node: Node) -> float | None:
     """The value of a constant with one element."""
     op = node.op
     return op.values.item() if isinstance(op, Constant) and op.values.size == 1 else None
-
-
-def row_major(buffer: Any, shape: Shape) -> Access:
-    return Access(buffer, 0, dense_strides(shape))
 
 
 # ---- Arithmetic ----

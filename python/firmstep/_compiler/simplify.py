@@ -140,7 +140,7 @@ def without_detach(graph: Graph) -> dict[str, Node]:
 
 
 def evaluate(graph: Graph, leaves: Mapping[object, Array]) -> dict[str, Array]:
-    """Runs a graph in NumPy, given the value of each leaf's operation. It helps in debugging."""
+    """Runs a graph in NumPy, given the value of each leaf's operation."""
     values: dict[Node, Array] = {}
     graph = expand(graph)
     with np.errstate(all="ignore"):
