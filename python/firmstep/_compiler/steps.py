@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
@@ -85,9 +84,12 @@ def natural_order(shape: Shape, expression: Expression) -> Ints:
     largest = max(stored, key=merit, default=None)
     if not largest:
         return rows_first(shape, range(len(shape)))
-    # An axis along which it stays put goes with the axis before it.
-    strides = accumulate(largest.strides, lambda before, own: own or before, initial=1 << 62)
-    return memory_order(shape, tuple(strides)[1:])
+    # An axis along which it is broadcast goes just outside the axis before it.
+    strides, before = [], 0
+    for size, stride in zip(shape, largest.strides, strict=True):
+        before = abs(stride) or before
+        strides.append(0 if size == 1 or not before else 2 * before + (not stride))
+    return memory_order(shape, tuple(strides))
 
 
 @dataclass(frozen=True, eq=False)

@@ -125,8 +125,21 @@ class Reshape(Op):
     def lower(self, node: Node, to: Lowering, *inputs: Expression) -> Expression:
         (source,), (value,) = node.inputs, inputs
         if not all(self.follow(a, source.shape, node.shape) for a in accesses(value)):
-            value = to.stored(source, tuple(range(source.rank)))
+            value = to.stored(source, _order_to_reshape(source.shape, node.shape, value))
         return redirect(value, lambda a: self.follow(a, source.shape, node.shape) or a)
+
+
+def _order_to_reshape(source: Shape, shape: Shape, value: Expression) -> Ints:
+    """The axes that a reshape joins must lie in row-major order. The rest keep their own."""
+    edges = {elements(shape[:axis]) for axis in range(len(shape))}
+    joined: list[list[int]] = [[]]
+    for axis in (axis for axis, size in enumerate(source) if size != 1):
+        if joined[-1] and elements(source[:axis]) in edges:
+            joined.append([])
+        joined[-1].append(axis)
+    own = natural_order(source, value)
+    joined.sort(key=lambda axes: min(map(own.index, axes), default=0))
+    return (*(a for a, size in enumerate(source) if size == 1), *itertools.chain(*joined))
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,22 @@
  * axis of the table at which an index points. These are the only kernels that check anything. */
 
 enum {
-    INDICES = 2
+    INDICES = 2,
+    ROW_PART = 16 * LANES /* floats that a scatter converts at a time */
 };
+
+FSTEP_INLINE void add_row(const fstep_call *call, float *to, const fstep_array *source, block row) {
+    float values[ROW_PART];
+    for (size_t left = row.columns; left; left -= row.columns, to += row.columns) {
+        row.columns = fstep_min(ROW_PART, left);
+        copy_block(call, values, 0, source, &row);
+        for (size_t i = 0; i < row.columns; i += LANES) {
+            const size_t some = fstep_min(LANES, row.columns - i);
+            store_some(to + i, load_some(to + i, some) + load_some(values + i, some), some);
+        }
+        row.at += (ptrdiff_t)row.columns * row.column_stride;
+    }
+}
 
 /* Take reads operand 1 at the indices into operand 0. Scatter adds it to operand 0 at them. */
 FSTEP_INLINE bool look_up(fstep_call *call, bool scatters) {
@@ -34,13 +48,7 @@ FSTEP_INLINE bool look_up(fstep_call *call, bool scatters) {
         } else if (!scatters) {
             copy_block(call, to, 0, source, &(block){at[1], 0, from_stride, 1, run});
         } else {
-            for (size_t i = 0; i < run; i += LANES) {
-                const size_t some = fstep_min(LANES, run - i);
-                float values[LANES];
-                const block part = {at[1] + (ptrdiff_t)i * from_stride, 0, from_stride, 1, some};
-                copy_block(call, values, 0, source, &part);
-                store_some(to + i, load_some(to + i, some) + load_some(values, some), some);
-            }
+            add_row(call, to, source, (block){at[1], 0, from_stride, 1, run});
         }
     } while (advance(call, by_rows ? outer : all, index));
     return true;
