@@ -123,6 +123,17 @@ def test_the_budget_that_a_refusal_names_fits_where_a_search_for_it_would_miss()
     assert planner.plan(least).plan.nbytes <= least
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((1024, 32), 0), ((1, 1024, 32), 1)])
+def test_a_maximum_over_the_axis_that_is_sliced_has_its_gradient(shape, axis):
+    """As in a network over a cloud of points."""
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64))
+    model = Probe(lambda f, x: (y := f(x)) * y.max(axis, True).values, shape[1:], layers)
+    planner = Planner(model, [torch.randn(shape)])
+    for budget in (None, planner.refusal().required):
+        planner.assert_same_bits(planner.plan(budget), shape[0], 2)
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_the_optimizers_that_a_refusal_names_fit_and_no_others_do(accumulate):
     planner = reference("convnet")

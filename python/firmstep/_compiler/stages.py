@@ -112,6 +112,8 @@ def _is_parallel(step: Step, loop: int) -> bool:
     """Different points of this loop write to different places."""
     if step.shape[loop] == 1 or loop < step.first_loop:
         return False
+    if step.kernel == "unpick" and not step.operand(2).strides[loop]:
+        return False  # it runs within a window, whose places count from the window's start
     if step.kernel in ("scatter", "unpick"):
         return _share(step, step.writes[0], loop, step.shape[loop]) is not None
     return all(output.strides[loop] for output in step.outputs)
