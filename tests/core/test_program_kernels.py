@@ -4,12 +4,14 @@ The values are small whole numbers, so every sum is exact in any order.
 """
 
 import math
+import re
 
 import numpy as np
 import pytest
 
 import firmstep
 from support.instructions import OneInstruction, Operand
+from support.native import ROOT
 
 # Mostly small, and sometimes at or just past the length of a vector, a list or a tile.
 SIZES = [*range(1, 10), *range(1, 6), 15, 16, 17, 32, 33, 48, 64, 70, 257, 300, 4200]
@@ -82,9 +84,10 @@ class Case:
         return np.full(self.program.output_size + 1, UNTOUCHED, np.float32)
 
     def check(self, expected):
-        for backend in firmstep.backends():
-            found = self.program.predict(self.blank(), backend)
-            assert np.array_equal(found, expected), (backend, self.program)
+        backends = firmstep.backends()
+        for backend, threads in [*((each, 1) for each in backends), (backends[0], 3)]:
+            found = self.program.predict(self.blank(), backend, threads)
+            assert np.array_equal(found, expected), (backend, threads, self.program)
 
 
 def test_a_map_copies_between_any_layouts():
@@ -111,6 +114,51 @@ def test_a_map_reduces_over_any_loops(function, ufunc, start):
         expected = case.blank()
         expected[to] = start
         ufunc.at(expected, to.ravel(), values.ravel().astype(np.float32))
+        case.check(expected)
+
+
+FORMULAS = {
+    "ADD": np.add,
+    "SUBTRACT": np.subtract,
+    "MULTIPLY": np.multiply,
+    "FUSED": lambda a, b, c: a * b + c,
+    "RELU": lambda a: np.maximum(a, 0),
+    "GATE": lambda a, b: np.where(a > 0, b, 0),
+}
+SHORTCUTS = re.findall(
+    r"\{(\d), (\d), \d, (0x\w+), \{(.*?)\}\}",
+    (ROOT / "runtime/src/engine/kernels/batch_norm.inc").read_text(),
+    re.DOTALL,
+)
+
+
+@pytest.mark.parametrize("number", range(max(len(SHORTCUTS), 1)))
+def test_each_map_that_has_loops_of_its_own(number):
+    outputs, operands, per_channel, text = SHORTCUTS[number]
+    calls = re.findall(r"(\w+)\((?:([A-Z]+), )?(.*?)\)", text)
+    operations = [(name or macro, *map(int, slots.split(","))) for macro, name, slots in calls]
+    for seed in range(24):
+        sizes = [2, 3, (1, 7, 40)[seed % 3], (5, 8, 16, 35, 70)[seed % 5]][seed % 4 // 2 :]
+        case, everywhere, slots = Case(seed, "map", sizes=sizes), range(len(sizes)), {}
+        for slot in range(int(operands)):
+            moving = everywhere
+            if int(per_channel, 16) >> slot & 1 and seed % 8 != 7:
+                moving = [*case.some(everywhere[:-2]), everywhere[-1]]
+            if slot < int(outputs):
+                slots[slot] = case.output(moving)
+            else:
+                slots[slot] = case.input(moving, as_vector=seed % 12 != 5).astype(np.float32)
+        case.program.operations, case.program.temporaries = operations, 1
+        expected, places = case.blank(), dict(slots)
+        for function, result, *arguments in operations:
+            values = [slots[slot] for slot in arguments]
+            if function == "SUM":
+                expected[places[result]] = 0
+                np.add.at(expected, places[result].ravel(), values[0].ravel())
+                continue
+            slots[result] = FORMULAS[function](*values)
+            if result < int(outputs):
+                expected[places[result]] = slots[result]
         case.check(expected)
 
 

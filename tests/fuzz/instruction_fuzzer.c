@@ -76,6 +76,13 @@ static void *write_operand(dice *d, file *f, size_t index, fstep_operand *operan
 
 /* Temporaries first, and then each output. Most arguments are inputs or earlier results. */
 static void write_operations(dice *d, const fstep_instruction *map, fstep_operation *operation) {
+    /* Or the bytes as they are, in which libFuzzer can put a list that a kernel compares with. */
+    if (roll(d, 4) == 3) {
+        for (size_t at = 0; at < map->operations * sizeof *operation; ++at) {
+            ((uint8_t *)operation)[at] = roll(d, 256);
+        }
+        return;
+    }
     const unsigned inputs = map->operands - map->outputs,
                    temporaries = map->operations - map->outputs;
     for (unsigned done = 0; done < map->operations; ++done, ++operation) {
@@ -96,9 +103,9 @@ static double write_instruction(dice *d, file *f) {
     const bool is_map = i->kernel == FSTEP_KERNEL_MAP;
     i->loops = 1 + roll(d, roll(d, 8) == 7 ? FSTEP_MAX_LOOPS : 5);
     i->outputs = is_map ? 1 + roll(d, 5) : 1 + (i->kernel == FSTEP_KERNEL_PICK);
-    i->operands = is_map ? i->outputs + 1 + roll(d, 4) : 3 + (i->kernel == FSTEP_KERNEL_PRODUCT);
+    i->operands = is_map ? i->outputs + 1 + roll(d, 7) : 3 + (i->kernel == FSTEP_KERNEL_PRODUCT);
     i->temporaries = roll(d, FSTEP_MAX_SLOTS + 2u - i->operands);
-    i->operations = is_map ? i->outputs + roll(d, 3) : 0;
+    i->operations = is_map ? i->outputs + roll(d, 5) : 0;
     i->split = roll(d, i->loops + 1u);
     i->ordered = f->stage.ordered;
     i->per_row = roll(d, 4);
@@ -178,7 +185,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     dice d = {data, data + size};
     setup how = {.parallel_for = last_task_first, .regions_apart = true};
     how.backend = roll(&d, FSTEP_AVX512 + 1);
-    how.threads = roll(&d, 4);
+    how.threads = roll(&d, 6);
     how.wild_indices = roll(&d, 2);
     f.header.most_rows = 1u + roll(&d, 3);
     how.rows = f.header.most_rows - roll(&d, f.header.most_rows);
@@ -189,6 +196,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     f.stage.slice = 1u + roll(&d, 4);
     f.stage.capacity = 1u + roll(&d, 4);
     f.stage.ordered = roll(&d, 2);
+    f.stage.heavy = roll(&d, 2);
     fstep_routine *routine = &f.header.routines[FSTEP_PREDICTION];
     routine->inputs = 1;
     routine->work_size = MOST_FLOATS;

@@ -7,6 +7,7 @@ import numpy as np
 
 from firmstep._base.cpu import BACKENDS
 from firmstep._base.errors import call
+from firmstep._base.threads import thread_pool
 from firmstep.lowlevel import ffi, lib
 
 
@@ -27,7 +28,7 @@ class OneInstruction:
     sizes: list
     outputs: list
     inputs: list
-    operations: list = ()  # each is a function, the slot of its result, and that of its argument
+    operations: list = ()  # each is a function, and the slots of its result and its arguments
     temporaries: int = 0
     split: int | None = None
     extent: int = 1
@@ -38,12 +39,15 @@ class OneInstruction:
     arrays: list = field(default_factory=list)  # the batch
     constants: bytes = bytes(4)
 
-    def predict(self, output, backend):
+    def predict(self, output, backend, threads=1):
         """Changes `output`, and returns it."""
         program, data = self.open()
         arena = ffi.new("char[]", lib.fstep_predictor_bytes(program))
         made = ffi.new("fstep_engine **")
         call(lib.fstep_create_predictor, program, BACKENDS[backend], arena, len(arena), made)
+        pool = thread_pool(threads)
+        lib.fstep_set_engine_threads(made[0], pool.parallel_for, pool.context, pool.size)
+        lib.fstep_set_engine_yield(made[0], ffi.addressof(lib, "fstep_pool_yield"))
         batch = [*map(ffi.from_buffer, self.arrays), ffi.NULL]
         call(lib.fstep_predict, made[0], batch, 1, ffi.from_buffer("float[]", output))
         del data
@@ -91,6 +95,9 @@ class OneInstruction:
             "stage",
             instruction_count=1,
             extent=self.extent,
+            threaded=True,
+            heavy=True,
+            ordered=self.ordered,
             slice=self.slice,
             capacity=self.slice,
             local_size=64 // self.slice,
@@ -107,8 +114,8 @@ class OneInstruction:
             ordered=self.ordered,
         )
         operations = b"".join(
-            bytes([_code("FUNCTION_" + function), result, *[argument] * 3])
-            for function, result, argument in self.operations
+            bytes([_code("FUNCTION_" + function), result, *(arguments + arguments[:1] * 2)[:3]])
+            for function, result, *arguments in self.operations
         )
         parts = stage, head, _words(self.sizes), *map(_operand, operands), operations
         return b"".join(parts) + bytes(-len(operations) % 4)
