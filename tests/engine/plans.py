@@ -77,6 +77,16 @@ class Planner:
         ):
             return self.plan(None, threads)
 
+    def keeping(self, keep, threads=8):
+        """It recomputes all the forward values but those for which `keep()` is true."""
+
+        def recompute(passes, _):
+            return usual(passes, {buffer for buffer in passes.writers if keep()})
+
+        usual = schedule.recompute
+        with mock.patch.object(schedule, "recompute", recompute):
+            return self.plan(None, threads)
+
     def refusal(self, budget=0, threads=8, **settings):
         try:
             self.plan(budget, threads, **settings)

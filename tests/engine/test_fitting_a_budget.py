@@ -134,6 +134,19 @@ def test_a_maximum_over_the_axis_that_is_sliced_has_its_gradient(shape, axis):
         planner.assert_same_bits(planner.plan(budget), shape[0], 2)
 
 
+def test_a_pooling_that_is_joined_to_its_own_input_is_recomputed():
+    """The pooling reads and writes parts of one buffer."""
+
+    def pyramid(first, last, x):
+        y = first(x)
+        return last(torch.cat([y, nn.functional.max_pool1d(y, 2)], 2))
+
+    torch.manual_seed(0)
+    model = Probe(pyramid, (3, 12), nn.Conv1d(3, 16, 1), nn.Conv1d(16, 4, 1))
+    planner = Planner(model, [torch.randn(5, 3, 12)])
+    planner.assert_same_bits(planner.keeping(lambda: False), 5, 1)
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_the_optimizers_that_a_refusal_names_fit_and_no_others_do(accumulate):
     planner = reference("convnet")

@@ -90,9 +90,10 @@ def recompute(passes: Passes, kept: Collection[Buffer]) -> list[Step]:
                 waiting += passes.sources(buffer)
         for index in sorted({index for buffer in made for index in passes.writers[buffer]}):
             earlier = passes.forward[index]
-            # Its other results must not land on values that are still in use.
+            # Its other results must not land on values that are in use, which it may read itself.
             spare = {a.buffer: replace(a.buffer) for a in earlier.writes if a.buffer not in made}
-            steps.append(replace(earlier.with_buffers(copies, spare), repeats=True))
+            outputs = earlier.with_buffers(copies, spare).outputs
+            steps.append(replace(earlier.with_buffers(copies), outputs=outputs, repeats=True))
         steps.append(step.with_buffers(copies))
         # A cheap value that was only made on the way to a dear one is not worth holding on to.
         if not needed.isdisjoint(made):
