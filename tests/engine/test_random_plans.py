@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 from engine.plans import small_scale
@@ -16,7 +16,7 @@ MECHANISMS = ["slices", "threads", "local memory", "turns", "in place", "repeats
 @st.composite
 def cases(draw):
     case = Case("torch", draw(st.integers(0, 1000)), length=draw(st.integers(2, 6)))
-    assume(case.is_a_fair_test())
+    assume(len(case.batch[0]) > 2 and case.is_a_fair_test())
     if draw(st.booleans()):
         case.add_dropout()
     return case
@@ -25,7 +25,7 @@ def cases(draw):
 def test_random_plans():
     seen = Counter()
 
-    @settings(max_examples=16)
+    @settings(max_examples=16, phases=[Phase.generate])  # a seed does not shrink
     @given(cases(), THREADS, THREADS, st.floats(0.05, 0.9), st.integers(0, 2))
     def check(case, planned_threads, threads, share, missing):
         planner, x = case.planner(), case.batch[0]

@@ -66,12 +66,14 @@ class Case:
 
         Otherwise float32 cannot be expected to agree with float64, as on a kink.
         """
-        if (self.draft.x == self.draft.x[0]).all():  # then `predict` may take no input
+        model, (x, indices) = copy.deepcopy(self.model).eval(), self.batch[:2]
+        model.own_loss = False
+        if model(x, indices).equal(model(x.cos(), indices)):  # `predict` may then take no input
             return False
         for rows in (len(self.batch[0]), 3, 1):
             exact = self._gradients(rows, torch.float64, 0)
             if not exact:
-                return rows == 1  # which batch norm refuses
+                return rows == 1 < len(x)  # which batch norm refuses
             scale = max(g.abs().max() for g in exact)
             for other in (self._gradients(rows, torch.float32, n) for n in (0, 2e-7)):
                 error = max((a - b).abs().max() for a, b in zip(exact, other, strict=True))
@@ -128,9 +130,10 @@ class Case:
             assert least <= fastest.plan.nbytes
             budgets = d.randint(least, fastest.plan.nbytes), least
             programs = [planner.plan(budget, threads) for budget in budgets]
+            forced = planner.keeping(lambda: d.flip(0.3), threads)
         assert all(p.plan.nbytes <= budget for p, budget in zip(programs, budgets, strict=True))
-        for program in (fastest, *programs):
-            for count in (rows, d.randrange(1, rows)):
+        for program in (fastest, forced, *programs):
+            for count in {rows, d.randint(1, rows)}:
                 backend = BACKENDS[int(d.random() * len(BACKENDS))]  # one draw on any machine
                 planner.assert_same_bits(program, count, d.randint(1, 3), backend)
         return programs[-1]

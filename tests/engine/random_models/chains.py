@@ -75,7 +75,8 @@ class Draft(random.Random):
         super().__init__(seed)
         torch.manual_seed(seed)
         self.sizes, self.most = (WIDE_SIZES, 40_000) if wide else (SIZES, 2000)
-        rows = self.choice([4, 5, 9, 16, 19] if wide else [4, 5, 9])
+        # With one row, the planner slices other axes.
+        rows = self.choice([1, 1, 4, 5, 9, 16, 19] if wide else [1, 4, 5, 9])
         shape = [self.size() for _ in range(self.choice([1, 2, 2, 3, 3, 3]))]
         while math.prod(shape) > self.most // 2:
             shape.pop()
