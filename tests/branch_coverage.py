@@ -21,6 +21,13 @@ C_PROGRAMS = [
     "tests/c/*.c",
     *(f"tests/core/checkpoints/{name}.c" for name in ("faults", "real_parts", "kernels")),
 ]
+TESTS = [
+    *("tests/core", "tests/engine/test_c_api.py"),
+    # These spend minutes on building programs of their own, which are not instrumented.
+    "--ignore=tests/core/test_c_core.py",
+    "--deselect=tests/core/test_program_executor.py::test_no_access_strays",
+    "--deselect=tests/core/test_program_executor.py::test_threads_do_not_race",
+]
 INSTRUMENT = ["-fprofile-instr-generate", "-fcoverage-mapping"]
 
 ONLY_IN_FIRMWARE = (
@@ -54,7 +61,8 @@ def untaken_errors(file):
     for number, line in enumerate(path.read_text().splitlines(), 1):
         for place in MAKES_ERROR.finditer(line):
             at = bisect.bisect(segments, [number, place.end()]) - 1
-            if segments[at][2] == 0 and ONLY_IN_FIRMWARE not in line:
+            is_comment = line.lstrip().startswith(("/*", "* "))
+            if segments[at][2] == 0 and not is_comment and ONLY_IN_FIRMWARE not in line:
                 yield f"{path.name}:{number}: {line.strip()}"
 
 
@@ -64,12 +72,12 @@ def main():
     library = build_package()
     for pattern in C_PROGRAMS:
         sources = *ROOT.glob(pattern), *CORE
-        run(build(WORK / "program", "-O1", *INSTRUMENT, *sources, compiler="clang"))
+        run(build(WORK / "program", *INSTRUMENT, *sources, compiler="clang"))
     programs = ROOT / "tests/core/programs"
     sources = programs / "run.c", POOL, *CORE, *ENGINE
-    harness = build(WORK / "program", "-O1", *INSTRUMENT, *sources, "-lm", compiler="clang")
+    harness = build(WORK / "program", *INSTRUMENT, *sources, "-lm", compiler="clang")
     run(harness, *programs.glob("*.fprog"))
-    tests = sys.argv[1:] or ["tests/core", "tests/engine/test_c_api.py"]
+    tests = sys.argv[1:] or TESTS
     run(sys.executable, "-m", "pytest", "-q", *tests, PYTHONPATH=str(WORK / "python"))
     # A test that limits the size of its files leaves a broken profile.
     run(

@@ -213,3 +213,54 @@ def test_a_dump_of_the_flash_gets_back_to_torch(tmp_path, capsys):
     session.module.copy_to(copied)
     for each in (converted, copied):
         np.testing.assert_allclose(each(torch.from_numpy(x)).detach(), engine.output, atol=1e-5)
+
+
+class FlakyFlash(Flash):
+    """Only the read that takes `reads_left` below zero fails."""
+
+    def _read(self, *arguments):
+        return super()._read(*arguments) or self.reads_left < -1
+
+
+def test_a_passing_read_fault_stops_a_reset_and_is_not_taken_for_damage():
+    engine = trained(flash := FlakyFlash(), 2)
+    cells, flash.reads_left = bytes(flash.cells), 0
+    assert engine.call(lib.fstep_store_reset, flash.cdata) == lib.FSTEP_READ_FAILED
+    assert flash.cells == cells
+    reasons = set()
+    for reads in itertools.count(0, 7):
+        flash.reads_left = reads
+        reasons.add(engine.call(lib.fstep_verify_checkpoint, flash.cdata))
+        if flash.reads_left >= 0:
+            break
+    assert reasons == {0, lib.FSTEP_READ_FAILED}
+
+
+def test_a_save_spares_a_checkpoint_whose_names_do_not_fit_its_buffer():
+    flash, engine, large = Flash(), trainer(), ffi.new("char[]", 512)
+    name, value = ffi.new("char[]", b"n" * 300), ffi.new("int64_t *")
+    flash.cdata.buffer, flash.cdata.buffer_size = large, len(large)
+    assert engine.save(flash, [(name, lib.FSTEP_INT64, value)]) == 0
+    cells, flash.cdata.buffer_size = bytes(flash.cells), Flash.PAGE
+    assert engine.save(flash) == lib.FSTEP_BAD_MEDIUM and flash.cells == cells
+
+
+def test_a_plain_checkpoint_opens_in_flash_that_is_too_small_for_a_store(tmp_path):
+    flash, checkpoint = Flash(), bytes_of(program().session(), tmp_path / "run.fstep")
+    flash.cells[: len(checkpoint)], flash.cdata.erase_size = checkpoint, Flash.SIZE
+    assert Engine().call(lib.fstep_verify_checkpoint, flash.cdata) == 0
+
+
+def test_a_sum_that_is_missing_or_too_short_is_refused():
+    engine, values = trainer(), ffi.new("float[]", [7, 7])
+    weight = program().image.with_role("weight")[0]
+    gradient, name = np.ones(weight.sizes, np.float32), ffi.new("char[]", weight.name.encode())
+    sizes = ffi.new("size_t[]", weight.sizes)
+    tensors = [(name, ffi.from_buffer(gradient), lib.FSTEP_FLOAT32, len(sizes), sizes, ffi.NULL)]
+    for total, reason in [
+        (ffi.NULL, lib.FSTEP_NULL_ARGUMENT),
+        (ffi.new("fstep_sum *"), lib.FSTEP_NULL_ARGUMENT),
+        (short := ffi.new("fstep_sum *", (values, 2, 0)), lib.FSTEP_OUTSIDE_SUM),
+    ]:
+        assert engine.call(lib.fstep_add_to_sum, engine.both[1], total, tensors, 1) == reason
+    assert ([*values], short.batches) == ([7, 7], 0)
