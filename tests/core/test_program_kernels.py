@@ -127,7 +127,7 @@ FORMULAS = {
 }
 SHORTCUTS = re.findall(
     r"\{(\d), (\d), \d, (0x\w+), \{(.*?)\}\}",
-    (ROOT / "runtime/src/engine/kernels/batch_norm.inc").read_text(),
+    (ROOT / "runtime/src/engine/kernels/shortcuts.inc").read_text(),
     re.DOTALL,
 )
 

@@ -2,6 +2,8 @@
  * Unlike damage to a whole program, this soon finds what a kernel assumes and nobody checks. */
 #include "programs.h"
 
+#include "../../runtime/src/engine/kernels/shortcuts.inc"
+
 enum {
     CODE_WORDS = 512,
     MOST_FLOATS = 1 << 18,
@@ -48,12 +50,17 @@ static uint32_t whole_size(const file *f, size_t loop) {
            (per_row ? f->header.most_rows : 1);
 }
 
-/* The offset is the least that its negative strides allow. Returns what follows the operand. */
-static void *write_operand(dice *d, file *f, size_t index, fstep_operand *operand) {
+/* The offset is the least that its negative strides allow. If there is a `model`, the operand
+ * mostly has the layout that it takes. Returns what follows the operand. */
+static void *write_operand(dice *d, file *f, const shortcut *model, size_t index,
+                           fstep_operand *operand) {
     static const uint16_t dtypes[] = {FSTEP_FLOAT32, FSTEP_BFLOAT16, FSTEP_INT8, FSTEP_INT32,
                                       FSTEP_INT64,   FSTEP_UINT8,    FSTEP_BOOL};
     const fstep_instruction *instruction = (const void *)f->code;
-    const unsigned region = roll(d, index < instruction->outputs ? 3 : FSTEP_REGIONS);
+    const bool conforms = model && roll(d, 8) != 7;
+    const unsigned region = conforms && roll(d, 4) != 3
+                                ? FSTEP_REGION_WORK
+                                : roll(d, index < instruction->outputs ? 3 : FSTEP_REGIONS);
     *operand = (fstep_operand){(uint16_t)region, FSTEP_FLOAT32, 0, 0};
     if (region >= FSTEP_REGION_STATE && region <= FSTEP_REGION_INPUT && roll(d, 2)) {
         operand->dtype = dtypes[roll(d, sizeof dtypes / sizeof *dtypes)];
@@ -68,6 +75,11 @@ static void *write_operand(dice *d, file *f, size_t index, fstep_operand *operan
     for (size_t loop = instruction->loops; loop--;) {
         const uint32_t size = whole_size(f, loop);
         strides[loop] = roll_stride(d, size, dense);
+        if (conforms && loop + 1 == instruction->loops) {
+            strides[loop] = 1;
+        } else if (conforms && loop + 2 == instruction->loops && model->per_channel >> index & 1) {
+            strides[loop] = 0;
+        }
         dense *= strides[loop] ? size : 1;
         operand->offset -= strides[loop] < 0 ? (size - 1) * (uint32_t)strides[loop] : 0;
     }
@@ -76,13 +88,6 @@ static void *write_operand(dice *d, file *f, size_t index, fstep_operand *operan
 
 /* Temporaries first, and then each output. Most arguments are inputs or earlier results. */
 static void write_operations(dice *d, const fstep_instruction *map, fstep_operation *operation) {
-    /* Or the bytes as they are, in which libFuzzer can put a list that a kernel compares with. */
-    if (roll(d, 4) == 3) {
-        for (size_t at = 0; at < map->operations * sizeof *operation; ++at) {
-            ((uint8_t *)operation)[at] = roll(d, 256);
-        }
-        return;
-    }
     const unsigned inputs = map->operands - map->outputs,
                    temporaries = map->operations - map->outputs;
     for (unsigned done = 0; done < map->operations; ++done, ++operation) {
@@ -104,8 +109,12 @@ static double write_instruction(dice *d, file *f) {
     i->loops = 1 + roll(d, roll(d, 8) == 7 ? FSTEP_MAX_LOOPS : 5);
     i->outputs = is_map ? 1 + roll(d, 5) : 1 + (i->kernel == FSTEP_KERNEL_PICK);
     i->operands = is_map ? i->outputs + 1 + roll(d, 7) : 3 + (i->kernel == FSTEP_KERNEL_PRODUCT);
-    i->temporaries = roll(d, FSTEP_MAX_SLOTS + 2u - i->operands);
     i->operations = is_map ? i->outputs + roll(d, 5) : 0;
+    const shortcut *model = is_map && roll(d, 2) ? &shortcuts[roll(d, SHORTCUTS)] : NULL;
+    if (model) {
+        i->outputs = model->outputs, i->operands = model->operands, i->operations = model->count;
+    }
+    i->temporaries = roll(d, FSTEP_MAX_SLOTS + 2u - i->operands);
     i->split = roll(d, i->loops + 1u);
     i->ordered = f->stage.ordered;
     i->per_row = roll(d, 4);
@@ -117,9 +126,11 @@ static double write_instruction(dice *d, file *f) {
     }
     void *next = sizes + i->loops;
     for (size_t index = 0; index < i->operands; ++index) {
-        next = write_operand(d, f, index, next);
+        next = write_operand(d, f, model, index, next);
     }
-    if (is_map) {
+    if (model) {
+        memcpy(next, model->operations, model->count * sizeof *model->operations);
+    } else if (is_map) {
         write_operations(d, i, next);
     }
     f->header.routines[FSTEP_PREDICTION].code.size = sizeof f->stage + fstep_instruction_bytes(i);
