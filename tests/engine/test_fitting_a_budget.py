@@ -147,6 +147,14 @@ def test_a_pooling_that_is_joined_to_its_own_input_is_recomputed():
     planner.assert_same_bits(planner.keeping(lambda: False), 5, 1)
 
 
+@pytest.mark.parametrize("backend", firmstep.backends())
+def test_overlapping_pooling_windows_give_the_same_bits_on_every_backend(backend):
+    torch.manual_seed(0)
+    model = Probe(lambda x: nn.functional.max_pool1d(x, 7, 1), (1, 200))
+    planner = Planner(model, [torch.randn(2, 1, 200)])
+    planner.assert_same_bits(planner.plan(), 2, 1, backend)
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_the_optimizers_that_a_refusal_names_fit_and_no_others_do(accumulate):
     planner = reference("convnet")

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._base.tensors import Array
 from ..graph import Lowering, Node, Op
-from ..shapes import Ints, Shape, full, memory_order, rows_first
+from ..shapes import Ints, Shape, full, memory_order, most, rows_first
 from ..steps import Access, Expression, Step, map_step
 from .movement import View
 
@@ -78,6 +78,12 @@ class Unpick(Op):
         to.add(map_step(node.shape, result, to.scalar(0, node.rank)))
         seen = self.view.follow(result, node.shape, loops)
         operands, order_of_loops = _loops(shape, self.sizes, order, seen, values, places)
+        *outer, lanes = order_of_loops
+        taps = zip(self.sizes, seen.strides[len(shape) :], strict=True)
+        if lanes is not None and any(n > 1 and abs(s) < most(shape[lanes]) for n, s in taps):
+            # Windows overlap along the vector, whose width would decide the order of their sums.
+            outer.insert(-len(self.sizes), lanes)
+            order_of_loops = [*outer, None]
         to.add(Step("unpick", loops, (seen,), operands).looping(order_of_loops))
         return result
 
