@@ -104,13 +104,12 @@ def view(d):
         step(f"z = Transpose<perm = {order}>(x)", f"x.permute({order})"),
         step("z = Flatten(x)", "x.flatten(1)"),
         step("z = Unsqueeze(x, axes)", f"x.unsqueeze({axis})", axes=[axis]),
-        step(
-            "z = Squeeze(x, axes)", f"x.squeeze({axis}) if {size == 1} else x[0, 0]", axes=[either]
-        ),
         step("z = Slice(x, starts, ends, axes, steps)", f"x[{':, ' * axis}{taken}]", **cut),
         step(split, f"(t := x.chunk(2, {axis}))[0] * t[1].sigmoid()"),
         step("z = Expand(x, shape)", f"x.expand(-1, *{wider})", shape=wider),
     ]
+    if size == 1:
+        choices.append(step("z = Squeeze(x, axes)", f"x.squeeze({axis})", axes=[either]))
     return d.choice(choices)
 
 
