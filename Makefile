@@ -49,7 +49,7 @@ lint: .venv/core .venv/frameworks
 
 bench: .venv/core .venv/frameworks .venv-ort/ready
 	$(PIP) --editable '.[bench]'
-	for name in engine_step engine_budget language_model optimizers overheads; do \
+	for name in engine_step engine_calls engine_budget language_model optimizers overheads; do \
 	    $(RUN) python benchmarks/$$name.py || exit; \
 	done
 

@@ -48,13 +48,17 @@ def from_torch(name: str, rows: int, data: list[torch.Tensor], path: Path) -> di
             torch.save(model.state_dict(), file)
             os.fsync(file.fileno())
 
+    def load():
+        frozen.load_state_dict(torch.load(path))
+        torch.optim.AdamW(frozen.parameters(), fused=True)
+
     return {
         "step": step,
         "fit": fit,
         "evaluate": torch.no_grad()(partial(frozen, *batch)),
         "predict": torch.no_grad()(partial(frozen.net, batch[0])),
         "save": save,
-        "load": lambda: frozen.load_state_dict(torch.load(path)),
+        "load": load,
     }
 
 
