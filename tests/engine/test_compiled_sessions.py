@@ -13,7 +13,6 @@ from torch.nn import functional as F
 
 import firmstep
 from firmstep import InvalidArgument, InvalidExternalData
-from firmstep._compiler import build
 from support.pages import sample
 from support.programs import snapshot
 
@@ -102,15 +101,20 @@ def test_fit_refuses_a_checkpoint_from_other_arithmetic_or_frozen_weights(tmp_pa
             fit(*other)
 
 
-def test_a_checkpoint_resumes_after_an_upgrade_has_changed_the_graph(tmp_path, monkeypatch):
-    def fit(activation, epochs):
-        session = compiled(nn.Sequential(nn.Linear(4, 2), activation), data).session()
-        return session.fit(*data, epochs=epochs, checkpoint=tmp_path / "run.fstep")
-
-    data = torch.randn(6, 4), torch.randint(2, (6,))
-    first = fit(nn.ReLU(), 1)
-    monkeypatch.setattr(build, "REVISION", build.REVISION + 1)
-    assert fit(nn.Threshold(0, 0), 2)[:1] == first
+@pytest.mark.parametrize(
+    ("layer", "identity"),
+    [
+        (nn.GroupNorm(2, 6), 635670301),
+        (nn.BatchNorm1d(6), 2623301871),
+        (nn.GELU(), 3213097184),
+        (nn.AvgPool1d(2), 1013148793),
+    ],
+    ids=str,
+)
+def test_a_model_keeps_the_identity_that_released_checkpoints_hold(layer, identity):
+    model = nn.Sequential(nn.Conv1d(2, 6, 3), layer, nn.AdaptiveMaxPool1d(1), nn.Flatten())
+    data = torch.ones(5, 2, 8), torch.ones(5, dtype=torch.int64)
+    assert compiled(model, data).session().module.identity == identity
 
 
 # ---- The same bits ----

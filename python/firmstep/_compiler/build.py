@@ -14,7 +14,7 @@ from .emit import Routine, Tensor, Writer
 from .graph import Graph, Input, Node, State, nodes_of
 from .lower import lower
 from .memory import Layout
-from .model import LOSS, PREDICTION, REVISION, Model, key
+from .model import LOSS, PREDICTION, Model, key
 from .report import does_not_fit, report
 from .schedule import Scheduler
 from .shapes import Ints, dense_strides, elements
@@ -50,7 +50,6 @@ def build(
         **notes,
         "trains on one thread": alone,
         "identity": model.identity,
-        "revision": REVISION,
         "fixed rows": model.fixed_rows,
         "output dtype": model.prediction_dtype,
     }

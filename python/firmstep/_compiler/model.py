@@ -10,15 +10,12 @@ from .._base.tensors import Array
 from .frozen import quantise
 from .gradients import gradients
 from .graph import Constant, Graph, Node, State, describe, nodes_of, rewrite
+from .primitives.statistics import group_norm_by_channels
 from .rows import FixedRows, follow_rows
 from .simplify import contract, expand, simplify, without_detach
 from .trace import FrontEnd, Trace
 
 LOSS, PREDICTION = "loss", "prediction"
-
-REVISION = 2
-"""Raise it with any release that gives some model another graph, and so another `identity`.
-Identities are compared only within a revision, so that an upgrade refuses no checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +36,8 @@ class Model:
     prediction: Graph
     prediction_dtype: str
     identity: int
-    """A checksum of the forward pass and the frozen weights."""
+    """A checksum of the forward pass and the frozen weights. Stored checkpoints hold it, so a
+    faster way to do a layer belongs in a pass that runs after it is taken."""
 
     @property
     def state_names(self) -> set[str]:
@@ -85,6 +83,8 @@ def build_model(front: FrontEnd, batch: Sequence[Array], int8_frozen: bool) -> M
     graph = simplify(graph)
     if int8_frozen:
         graph = simplify(quantise(graph))
+    identity = _checksum({LOSS: graph[LOSS]})
+    graph = rewrite(graph, group_norm_by_channels)
     found = gradients(graph[LOSS])
     if not found:
         raise InvalidArgument("the loss depends on no weight that is trained")
@@ -112,7 +112,7 @@ def build_model(front: FrontEnd, batch: Sequence[Array], int8_frozen: bool) -> M
         evaluation=finish({LOSS: graph["evaluation"]}),
         prediction=finish({PREDICTION: graph[PREDICTION]} if PREDICTION in graph else {}),
         prediction_dtype=trace.prediction_dtype,
-        identity=_checksum({LOSS: graph[LOSS]}),
+        identity=identity,
     )
 
 

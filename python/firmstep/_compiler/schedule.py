@@ -50,7 +50,9 @@ class Scheduler:
             return self.schedule(0)
         least = min(layout.least_peak for layout in layouts)
         close = (layout for layout in layouts if layout.least_peak <= 1.1 * least)
-        return min((layout.within(0) for layout in close), key=lambda layout: layout.size)
+        # Placement sometimes does better with longer slices than with the shortest.
+        placed = (layout.within(aim) for layout in close for aim in (0, layout.least_peak))
+        return min(placed, key=lambda layout: layout.size)
 
     def _tighter(self, plain: Layout, everything: set[Buffer], limit: int) -> Iterator[Layout]:
         local = {buffer for memory in plain.local_memory for buffer in memory.offsets}

@@ -46,7 +46,7 @@ class Module:
         self._image, self._arena, self._threads = image, arena, threads
         self.lock = arena.lock
         self.planned_bytes = arena.memory.size
-        self.identity, self.revision = image.notes.get("identity"), image.notes.get("revision")
+        self.identity = image.notes.get("identity")
         created = ffi.new("fstep_engine **")
         chosen = lib.FSTEP_FASTEST if backend is None else choose("backend", backend, BACKENDS)
         arena.touch(arena.memory.size)

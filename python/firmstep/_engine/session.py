@@ -39,12 +39,6 @@ class ProgramSession(Session):
     def _new_sum(self) -> Accumulator:
         return _EngineSum(self.module, self.optimizer.handle)
 
-    def _identity(self, model_id: str | None) -> dict[str, Any]:
-        run = super()._identity(model_id)
-        if self.module.revision:  # a checkpoint from another revision lacks this key, and passes
-            run[f"program (revision {self.module.revision})"] = run.pop("program")
-        return run
-
     def train_step(self, *batch: Any) -> float:
         """Runs a batch forward and backward, steps if one is due, and returns the batch's loss."""
         module = self.module

@@ -114,7 +114,7 @@ class Saver:
         try:
             record, self._record = json.loads(text), text
             differences = {
-                key: key if key.startswith(_UNSHOWN) else f"{key} ({old}, not {new})"
+                key: key if key in _UNSHOWN else f"{key} ({old}, not {new})"
                 for key, new in self._run.items()
                 if (old := record["run"].get(key, new)) != new
             }

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from ..graph import Node
 from ..primitives.elementwise import detach, sqrt
-from ..primitives.movement import broadcast, reshape
-from ..primitives.statistics import centre, normalize, variance
-from ..shapes import most, with_ones
+from ..primitives.movement import reshape
+from ..primitives.statistics import centre, normalize
+from ..shapes import most
 from .arithmetic import corrected_variance, mean, square
 
 
@@ -46,16 +46,9 @@ def frozen_norm(
 
 
 def group_norm(x: Node, groups: int, gain: Node | None, bias: Node | None, eps: float) -> Node:
-    """From each channel's own statistics. A group is often too few channels to fill a vector."""
-    by_group = x.shape[0], groups, most(x.shape[1]) // groups
-    lengths = range(2, x.rank)
-    means, variances = (reshape(f(x, lengths), by_group) for f in (centre, variance))
-    scale = 1 / sqrt(mean(variances, [2]) + variance(means, [2]) + eps)
-    middle, scale = (
-        reshape(broadcast(y, by_group), with_ones(x.shape, tuple(lengths)))
-        for y in (centre(means, [2]), scale)
-    )
-    return _shifted((x - middle) * (scale * per_channel(gain, x) if gain else scale), bias)
+    grouped = reshape(x, (x.shape[0], groups, most(x.shape[1]) // groups, *x.shape[2:]))
+    result = reshape(normalize(grouped, range(2, grouped.rank), eps), x.shape)
+    return _shifted(result * per_channel(gain, x) if gain else result, bias)
 
 
 def layer_norm(x: Node, rank: int, gain: Node | None, bias: Node | None, eps: float) -> Node:

@@ -15,7 +15,7 @@ _LONGEST = 2048  # since the time grows with the square of the length
 
 
 def sort(x: Node, axis: int, descending: bool, count: int | None = None) -> tuple[Node, Node]:
-    """The first `count` values and their indices. Equal values keep their order; NaN is largest."""
+    """The first `count` values and their indices. Ties keep their order; NaN counts as infinity."""
     axis %= x.rank
     size, axes_after = most(x.shape[axis]), x.rank - axis - 1
     require(size <= _LONGEST, f"sorting, or taking the top of, more than {_LONGEST:,} elements")

@@ -7,7 +7,17 @@ from dataclasses import dataclass
 from ..graph import Node, Op, Operand, as_node
 from ..shapes import Ints, with_ones
 from .elementwise import absolute, detach, equal, exp, log, sqrt, where
-from .movement import broadcast, count, long_axes, max_over, outer_axis, sum_over, view
+from .movement import (
+    Reshape,
+    broadcast,
+    count,
+    long_axes,
+    max_over,
+    outer_axis,
+    reshape,
+    sum_over,
+    view,
+)
 
 
 @dataclass(frozen=True)
@@ -94,6 +104,25 @@ class Normalize(Op):
 
 def normalize(x: Node, axes: Sequence[int], eps: float, gain: Operand = 1) -> Node:
     return Node(Normalize(long_axes(x, axes), eps), (x, as_node(gain)), x.shape)
+
+
+def group_norm_by_channels(node: Node) -> Node:
+    """A group is often too few channels to fill a vector, so this starts from each one's own."""
+    op = node.op
+    if not (isinstance(op, Normalize) and isinstance(node.inputs[0].op, Reshape)):
+        return node
+    x, gain = node.inputs[0].inputs[0], node.inputs[1]
+    splits_channels = x.rank > 2 and (x.shape[0], x.shape[2:]) == (node.shape[0], node.shape[3:])
+    if not splits_channels or gain.rank or op.axes != long_axes(node, range(2, node.rank)):
+        return node
+    groups, lengths = node.shape[:3], tuple(range(2, x.rank))
+    means, variances = (reshape(f(x, lengths), groups) for f in (centre, variance))
+    spread = sum_over(variances, [2]) / count(variances, [2]) + variance(means, [2])
+    middle, scale = (
+        reshape(broadcast(y, groups), with_ones(x.shape, lengths))
+        for y in (centre(means, [2]), gain / sqrt(spread + op.eps))
+    )
+    return reshape((x - middle) * scale, node.shape)
 
 
 def _peak(x: Node, axes: Ints) -> Node:
