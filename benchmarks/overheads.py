@@ -1,5 +1,6 @@
 """What importing firmstep costs, and what a Session adds to the same step written by hand."""
 
+import compileall
 import subprocess
 import sys
 from functools import partial
@@ -56,6 +57,7 @@ def row(name: str, shapes: Shapes, fixed_buffers: bool) -> list[str]:
 
 
 def main() -> None:
+    compileall.compile_dir(firmstep.__path__[0], quiet=1)  # as an install does
     seconds = min(float(subprocess.check_output([sys.executable, "-c", IMPORT])) for _ in range(5))
     print(
         "After NumPy, import firmstep takes", at_most(seconds * 1e3, IMPORT_TARGET_MS, ".1f", " ms")

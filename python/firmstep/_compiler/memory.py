@@ -72,10 +72,11 @@ class Layout:
     def within(self, limit: int) -> "Layout":
         """Placed, in at most `limit` floats if shorter slices can achieve that."""
         aim = limit
-        for _ in range(4 if self.least_peak <= limit else 0):
+        # Each try gives up more. The last resort, the shortest slices in every stage, is slow.
+        for share in (256, 64, 16, 8, 4, 2) if self.least_peak <= limit else ():
             if (found := self.squeezed(aim).placed()).size <= limit:
                 return found
-            aim -= 2 * (found.size - limit)
+            aim -= max(2 * (found.size - limit), limit // share)
         return self.squeezed(0).placed()
 
     @cached_property

@@ -43,9 +43,15 @@ class Scheduler:
 
         layouts = list(self._tighter(plain[0], everything, limit))
         hopeful = [layout for layout in layouts if layout.least_peak <= limit]
+        best: Layout | None = None
         for layout in sorted(hopeful, key=lambda layout: layout.squeezed(limit).cycles):
-            if (found := layout.within(limit)).size <= limit:
-                return found
+            if best and best.cycles <= 1.05 * layout.squeezed(limit).cycles:
+                break  # none of the rest could be much faster
+            found = layout.within(limit)  # which may need shorter slices than were hoped for
+            if found.size <= limit and not (best and best.cycles <= found.cycles):
+                best = found
+        if best:
+            return best
         if limit:  # What is tried depends on the limit, and a refusal's advice must not.
             return self.schedule(0)
         least = min(layout.least_peak for layout in layouts)
