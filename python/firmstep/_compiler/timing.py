@@ -9,8 +9,9 @@ LIGHT = 4_000
 """Work of this size does not matter, wherever it runs."""
 WORTH_THREADS = 25_000
 """Less work than this is done before a second thread has its data."""
-WORTH_MEETING = 15_000
-"""A step of this size gains more from threads than it costs them to wait for each other."""
+WORTH_MEETING = 6_000
+"""A step of this size gains more from threads than it costs them to wait for each other, if their
+cores share a cache. Between the chiplets of a server it would take twice as much."""
 PER_CALL = 250
 PER_STAGE = 6_000
 """For threads to start on it, and to meet at its end."""
