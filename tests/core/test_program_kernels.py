@@ -4,14 +4,12 @@ The values are small whole numbers, so every sum is exact in any order.
 """
 
 import math
-import re
 
 import numpy as np
 import pytest
 
 import firmstep
-from support.instructions import OneInstruction, Operand
-from support.native import ROOT
+from support.instructions import OneInstruction, Operand, shortcuts
 
 # Mostly small, and sometimes at or just past the length of a vector, a list or a tile.
 SIZES = [*range(1, 10), *range(1, 6), 15, 16, 17, 32, 33, 48, 64, 70, 257, 300, 4200]
@@ -125,26 +123,18 @@ FORMULAS = {
     "RELU": lambda a: np.maximum(a, 0),
     "GATE": lambda a, b: np.where(a > 0, b, 0),
 }
-SHORTCUTS = re.findall(
-    r"\{(\d), (\d), \d, (0x\w+), \{(.*?)\}\}",
-    (ROOT / "runtime/src/engine/kernels/shortcuts.inc").read_text(),
-    re.DOTALL,
-)
 
 
-@pytest.mark.parametrize("number", range(max(len(SHORTCUTS), 1)))
-def test_each_map_that_has_loops_of_its_own(number):
-    outputs, operands, per_channel, text = SHORTCUTS[number]
-    calls = re.findall(r"(\w+)\((?:([A-Z]+), )?(.*?)\)", text)
-    operations = [(name or macro, *map(int, slots.split(","))) for macro, name, slots in calls]
+@pytest.mark.parametrize(("outputs", "operands", "per_channel", "operations"), shortcuts())
+def test_each_map_that_has_loops_of_its_own(outputs, operands, per_channel, operations):
     for seed in range(24):
         sizes = [2, 3, (1, 7, 40)[seed % 3], (5, 8, 16, 35, 70)[seed % 5]][seed % 4 // 2 :]
         case, everywhere, slots = Case(seed, "map", sizes=sizes), range(len(sizes)), {}
-        for slot in range(int(operands)):
+        for slot in range(operands):
             moving = everywhere
-            if int(per_channel, 16) >> slot & 1 and seed % 8 != 7:
+            if per_channel >> slot & 1 and seed % 8 != 7:
                 moving = [*case.some(everywhere[:-2]), everywhere[-1]]
-            if slot < int(outputs):
+            if slot < outputs:
                 slots[slot] = case.output(moving)
             else:
                 slots[slot] = case.input(moving, as_vector=seed % 12 != 5).astype(np.float32)
@@ -157,7 +147,7 @@ def test_each_map_that_has_loops_of_its_own(number):
                 np.add.at(expected, places[result].ravel(), values[0].ravel())
                 continue
             slots[result] = FORMULAS[function](*values)
-            if result < int(outputs):
+            if result < outputs:
                 expected[places[result]] = slots[result]
         case.check(expected)
 

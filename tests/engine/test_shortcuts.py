@@ -1,7 +1,5 @@
 """The executor's faster ways: batch norm's own loops, and when threads share the work."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
@@ -11,7 +9,7 @@ from torch.nn import functional as F
 import firmstep
 from engine.compare import assert_trains_like_torch, randomised
 from firmstep.lowlevel import lib
-from support.native import ROOT
+from support.instructions import shortcuts
 from support.programs import Draft, snapshot
 
 
@@ -54,20 +52,16 @@ def test_batch_norm_gives_the_same_bits_with_and_without_its_loops(channels, siz
 
 
 def test_the_compiler_emits_every_map_that_has_a_loop_of_its_own():
-    source = (ROOT / "runtime/src/engine/kernels/batch_norm.inc").read_text()
-    rows = re.findall(r"\{\d, \d, \d, 0x\w+, \{(.*?)\}\}", source, re.DOTALL)
     emitted = [
         [(o.function, o.result, *o.arguments) for o in instruction.operations]
         for instruction in instructions(firmstep.compile(Normalised(8), torch.randn(3, 8, 12, 12)))
     ]
-    assert len(rows) == 9
-    for row in rows:
-        listed = []
-        for kind, slots in re.findall(r"([A-Z]+)[,(] ?(\d[\d, ]*)\)", row):
-            result, *arguments = map(int, slots.split(","))
-            function = getattr(lib, f"FSTEP_FUNCTION_{kind}")
-            listed.append((function, result, *(arguments + 2 * arguments[:1])[:3]))
-        assert listed in emitted, row
+    for *_, operations in shortcuts():
+        listed = [
+            (getattr(lib, f"FSTEP_FUNCTION_{name}"), result, *(arguments + 2 * arguments[:1])[:3])
+            for name, result, *arguments in operations
+        ]
+        assert listed in emitted, operations
 
 
 @pytest.mark.parametrize("budget", [None, "3MiB"])

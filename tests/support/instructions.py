@@ -1,5 +1,6 @@
 """Builds a program of one instruction, whose outputs lie in the caller's array, and runs it."""
 
+import re
 import zlib
 from dataclasses import dataclass, field
 
@@ -9,6 +10,8 @@ from firmstep._base.cpu import BACKENDS
 from firmstep._base.errors import call
 from firmstep._base.threads import thread_pool
 from firmstep.lowlevel import ffi, lib
+
+from .native import ROOT
 
 
 @dataclass
@@ -142,3 +145,15 @@ def _operand(operand):
     codes = {"region": _code("REGION_" + operand.region), "dtype": _code(operand.dtype)}
     head = _struct("operand", number=operand.number, offset=operand.offset, **codes)
     return head + _words(operand.strides)
+
+
+def shortcuts():
+    """The C list of maps with loops of their own: (outputs, operands, per_channel, operations)."""
+    source = (ROOT / "runtime/src/engine/kernels/shortcuts.inc").read_text()
+    found = []
+    for *numbers, text in re.findall(r"\{(\d), (\d), \d, (0x\w+), \{(.*?)\}\}", source, re.DOTALL):
+        calls = re.findall(r"(\w+)\((?:([A-Z]+), )?(.*?)\)", text)
+        operations = [(name or macro, *map(int, slots.split(","))) for macro, name, slots in calls]
+        found.append((*(int(number, 0) for number in numbers), operations))
+    assert found
+    return found
