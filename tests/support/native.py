@@ -1,6 +1,10 @@
 """Builds C programs against the core with the system's compiler."""
 
+import os
 import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -22,11 +26,29 @@ SEMIHOSTED = [
 ]
 
 
+_OBJECTS = tempfile.TemporaryDirectory()
+
+
 def build(output, *arguments, compiler="cc"):
+    """The runtime's files are compiled side by side, and only once for the same options."""
     includes = [f"-I{ROOT}/runtime/{folder}" for folder in ("include", "host")]
-    command = [compiler, *STRICT, *includes, "-fno-math-errno", *arguments, "-o", output]
-    subprocess.run(command, check=True)
+    command = (compiler, *STRICT, *includes, "-fno-math-errno")
+    options = [x for x in arguments if isinstance(x, str) and x not in ("-r", "-lm", "-nostdlib")]
+
+    def for_linker(argument):
+        is_ours = argument in CORE or argument in ENGINE
+        return _compiled(argument, *command, *options) if is_ours else argument
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        subprocess.run([*command, *pool.map(for_linker, arguments), "-o", output], check=True)
     return output
+
+
+@cache
+def _compiled(source, *command):
+    path = Path(tempfile.mkdtemp(dir=_OBJECTS.name), "object.o")
+    subprocess.run([*command, "-c", source, "-o", path], check=True)
+    return path
 
 
 def run(*command):
