@@ -70,8 +70,8 @@ class Case:
         model.own_loss = False
         if model(x, indices).equal(model(x.cos(), indices)):  # `predict` may then take no input
             return False
-        if self.loss and model(x[:3], indices[:3]).shape[1:] != model(x, indices).shape[1:]:
-            return False  # a short batch would need targets of another shape
+        if model(x[:3], indices[:3]).shape[1:] != model(x, indices).shape[1:]:
+            return False  # a broadcast has put the rows on two axes
         for rows in (len(self.batch[0]), 3, 1):
             exact = self._gradients(rows, torch.float64, 0)
             if not exact:
